@@ -1,0 +1,62 @@
+"""Small activities: checking an edit, notifying, booking a rate slot, storing an answer."""
+
+from typing import Any
+
+from temporalio import activity
+from temporalio.client import WithStartWorkflowOperation
+from temporalio.common import WorkflowIDConflictPolicy
+from temporalio.exceptions import ApplicationError
+
+from onceward import redaction
+from onceward.activities import results
+from onceward.activities.catalog import Catalog
+from onceward.activities.planning import plan_call, refused
+from onceward.core import names
+from onceward.core.payloads import ReplanRequest, Reservation
+from onceward.core.text import digest
+from onceward.tools.definition import call
+
+
+class Errands:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    @activity.defn(name=names.REPLAN)
+    async def replan(self, given: Any) -> Any:
+        request: ReplanRequest = given
+        tool = self._catalog.find(request["caller"]).toolbox.by_name.get(request["tool"])
+        if tool is None:
+            return refused(request["tool"], "the tool is no longer available", None)
+        return await plan_call(tool, request["arguments"])
+
+    @activity.defn(name=names.NOTIFY)
+    async def notify(self, request: Any) -> None:
+        if notifier := self._catalog.find(request["caller"]).agent.notify:
+            try:
+                await call(notifier, request["waiting"])
+            except Exception as error:
+                raise ApplicationError(f"Notifying failed: {redaction.describe(error)}") from None
+
+    @activity.defn(name=names.RESERVE)
+    async def reserve(self, given: Any) -> Any:
+        reservation: Reservation = given
+        task_queue = activity.info().task_queue
+        limiter: WithStartWorkflowOperation[Any, Any] = WithStartWorkflowOperation(
+            names.LIMITER_WORKFLOW,
+            args=[[]],
+            id=f"onceward-limit-{digest(task_queue, reservation['user'])}",
+            task_queue=task_queue,
+            id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
+        )
+        return await activity.client().execute_update_with_start_workflow(
+            "book",
+            args=[reservation["calls"], reservation["per_minute"]],
+            start_workflow_operation=limiter,
+            id=reservation["id"],
+        )
+
+    @activity.defn(name=names.STORE)
+    async def store(self, request: Any) -> Any:
+        text, scope, inline = request["text"], request["caller"]["scope"], request["inline"]
+        message = await results.as_message(text, self._catalog.store, scope, inline, False, 25)
+        return {"message": message}

@@ -1,0 +1,200 @@
+"""The activities that call the model: one step, and the shrinking of a transcript."""
+
+import asyncio
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import orjson
+from temporalio import activity
+from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
+
+from onceward.activities.catalog import Catalog, Served, context_for
+from onceward.activities.heartbeat import Heartbeat
+from onceward.activities.replies import interpret
+from onceward.activities.telemetry import Telemetry
+from onceward.activities.transcripts import Transcripts
+from onceward.core import names, shrinking
+from onceward.core.messages import Message, note, with_calls
+from onceward.core.payloads import ModelReply, ModelRequest, Shrunk, Spend, model_key
+from onceward.core.text import clip, wellformed
+from onceward.models.completion import Completion
+from onceward.models.endpoint import Endpoint
+from onceward.models.errors import ModelError
+
+CLOSING = (
+    "You have reached a limit and cannot call any more tools. Give your best answer from what "
+    "you have so far, and say what is left undone."
+)
+NOTHING_SPENT: Spend = {"input_tokens": 0, "output_tokens": 0, "cost_usd": 0.0}
+CROWDED = 0.85
+SUMMARY_TRIES = 3
+
+
+class ModelActivities:
+    def __init__(self, catalog: Catalog, transcripts: Transcripts, telemetry: Telemetry) -> None:
+        self._catalog, self._transcripts, self._telemetry = catalog, transcripts, telemetry
+
+    # Inputs are typed Any, or the SDK would rebuild each of them field by field.
+    @activity.defn(name=names.ASK_MODEL)
+    async def ask(self, given: Any) -> Any:
+        request: ModelRequest = given
+        caller, first = request["caller"], "first" in request
+        served = self._catalog.find(caller, new_run=first)
+        with Heartbeat() as heartbeat, self._telemetry.turn(caller, served.agent.name, first):
+            transcript = await self._transcripts.resolve(request["transcript"])
+            on_text = heartbeat.stream if "stream" in request else None
+            reply = await self._step(request, served, transcript, on_text)
+        if first:
+            reply["policy"] = served.policy(self._catalog.indexed, self._catalog.metered)
+            reply["run"] = activity.info().workflow_run_id or ""
+            if "trace" in caller:
+                reply["trace"] = caller["trace"]
+        if reply["kind"] == "answer" and "chat" not in request:
+            self._transcripts.forget()
+        elif "message" in reply:
+            reply["ref"] = self._transcripts.keep(reply["message"])
+        return reply
+
+    async def _step(
+        self,
+        request: ModelRequest,
+        served: Served,
+        transcript: list[Message],
+        on_text: Callable[[str], None] | None,
+    ) -> ModelReply:
+        place = _place_in_chain(request, served)
+        endpoint, closing = served.endpoints[place], "closing" in request
+        hidden = await served.toolbox.hidden_from(context_for(request["caller"]))
+        if "stored" not in request:
+            hidden |= {names.READ_RESULT}
+        messages = [*transcript, note(CLOSING)] if closing else transcript
+        tools = [] if closing else served.offer(endpoint, hidden)
+        try:
+            completion, usage = await self._complete(
+                request, served, endpoint, messages, tools, on_text
+            )
+        except ModelError as error:
+            reply = _explained(error)
+        else:
+            if closing:
+                completion.calls = []
+            reply = await interpret(completion, usage, endpoint.origin, served, hidden, transcript)
+            window = endpoint.tariff.context_window
+            if window and completion.input_tokens > window * CROWDED:
+                reply["crowded"] = True
+        if place:
+            reply["model"] = place
+        return reply
+
+    async def _complete(
+        self,
+        request: ModelRequest,
+        served: Served,
+        endpoint: Endpoint,
+        messages: list[Message],
+        tools: list[orjson.Fragment],
+        on_text: Callable[[str], None] | None = None,
+    ) -> tuple[Completion, Spend]:
+        """Raises ModelError only for what the run can act on. The rest fails the activity."""
+        info, name = activity.info(), endpoint.model.name
+        key = model_key(request, info.activity_id)
+        try:
+            with self._telemetry.call("model", name, request["caller"]) as record:
+                completion = await endpoint.complete(
+                    served.instructions, messages, tools, key, on_text
+                )
+                usage: Spend = {
+                    "input_tokens": completion.input_tokens,
+                    "output_tokens": completion.output_tokens,
+                    "cost_usd": endpoint.tariff.cost(completion),
+                }
+                record.update(usage, outcome="ok", result=completion.text, server=endpoint.host)
+                record["calls"] = [clip(call["name"], 80) for call in completion.calls[:20]]
+        except ModelError as error:
+            if error.kind not in ("fatal", "unavailable"):
+                raise
+            raise ApplicationError(
+                f"Model {name}: {error}",
+                type=names.MODEL_UNAVAILABLE if error.kind == "unavailable" else "ModelRejected",
+                non_retryable=error.kind == "fatal",
+                next_retry_delay=_delay(request, served, error.retry_after),
+                category=ApplicationErrorCategory.BENIGN,  # It is logged already.
+            ) from None
+        return completion, usage
+
+    @activity.defn(name=names.SHRINK)
+    async def shrink(self, given: Any) -> Any:
+        request: ModelRequest = given
+        store, scope, room = self._catalog.store, request["caller"]["scope"], request["room"]
+        shrunk: Shrunk = {"transcript": [], "usage": None}
+        with Heartbeat():
+            transcript = list(await self._transcripts.resolve(request["transcript"]))
+            slots = asyncio.Semaphore(16)
+
+            async def stub(index: int) -> None:
+                result = transcript[index]
+                async with slots:
+                    stored_id = result.get("stored") or await store.put(
+                        scope, result["content"], "untrusted" in result
+                    )
+                transcript[index] = shrinking.stub(result, stored_id)
+
+            await asyncio.gather(*map(stub, shrinking.results_to_stub(transcript, room)))
+            if cut := shrinking.cut_for_summary(transcript, room):
+                archive_id = await store.put(scope, _readable(transcript[:cut]))
+                summary, shrunk["usage"] = await self._summarise(request, transcript[:cut])
+                transcript = shrinking.summarised(transcript, cut, summary, archive_id, room)
+        shrunk["transcript"] = transcript
+        return shrunk
+
+    async def _summarise(
+        self, request: ModelRequest, old: list[Message]
+    ) -> tuple[str, Spend | None]:
+        served = self._catalog.find(request["caller"])
+        endpoint = served.endpoints[_place_in_chain(request, served)]
+        for _ in range(SUMMARY_TRIES):
+            messages = [*old, note(shrinking.SUMMARY_REQUEST)]
+            try:
+                completion, usage = await self._complete(request, served, endpoint, messages, [])
+            except ModelError:
+                old = shrinking.second_half(old)
+            else:
+                return wellformed(completion.text) or "(No summary.)", usage
+        return "(The earlier messages were too long to summarise.)", None
+
+
+def _place_in_chain(request: ModelRequest, served: Served) -> int:
+    """In an outage each attempt tries the next model. The one that answers serves the turn."""
+    moved = activity.info().attempt if "outage" in request else 0
+    return (request.get("model", 0) + moved) % len(served.endpoints)
+
+
+def _delay(request: ModelRequest, served: Served, retry_after: float | None) -> timedelta | None:
+    """Retry-After may lengthen the back-off, but not use the attempts up faster."""
+    attempt = activity.info().attempt
+    if not retry_after:
+        return None
+    if len(served.endpoints) > 1:  # Waiting long is what a fallback is there to avoid.
+        retry_after = min(retry_after, 15 if "outage" in request else 5)
+    return timedelta(seconds=max(retry_after, min(2 ** (attempt - 1), 15)))
+
+
+def _explained(error: ModelError) -> ModelReply:
+    if error.kind == "refused":
+        message: Message = {"role": "assistant", "content": str(error)}
+        return {"kind": "refused", "usage": NOTHING_SPENT, "message": message}
+    if error.kind == "overflow":
+        return {"kind": "overflow", "usage": NOTHING_SPENT, "problem": str(error)}
+    problem = f"the provider rejected the model's tool call. {error}"
+    return {"kind": "correct", "usage": NOTHING_SPENT, "problem": problem}
+
+
+def _readable(messages: list[Message]) -> str:
+    return "\n".join(
+        f"{call['name']} {call['arguments']} gave: {message['content']}"
+        if call
+        else f"{message['role']}: {message['content']}"
+        for message, call in with_calls(messages)
+        if call or message["content"]
+    )

@@ -1,0 +1,51 @@
+"""Loading the agents named by `--app`."""
+
+import contextlib
+import importlib
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from onceward import redaction, tools
+from onceward.agent import Agent
+from onceward.core.errors import UsageError
+
+
+def default_assistant() -> Agent:
+    offered = [tools.calculator, tools.run_python]
+    with contextlib.suppress(UsageError):  # The `web` extra may not be installed.
+        offered += [tools.web_search, tools.fetch_url]
+    instructions = "You are a helpful assistant. Use the calculator for arithmetic."
+    return Agent("assistant", instructions=instructions, tools=offered)
+
+
+def load(app: str | None) -> list[Agent]:
+    if not app:
+        return [default_assistant()]
+    source, _, name = app.rpartition(":")
+    if not (source and name):
+        raise UsageError(f"--app must be MODULE:NAME, such as myapp:agent, not {app}.")
+    path = Path(source)
+    folder, module_name = (path.parent, path.stem) if path.suffix == ".py" else (Path(), source)
+    sys.path.insert(0, str(folder.resolve()))
+    try:
+        module = importlib.import_module(module_name)
+    except UsageError:
+        raise
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if frame.name == "<module>"]
+        place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+        raise UsageError(
+            f"--app {app} cannot be loaded: {redaction.describe(error)}{place}"
+        ) from None
+    found = getattr(module, name, None)
+    agents: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
+    if not (agents and all(isinstance(agent, Agent) for agent in agents)):
+        known = [key for key, value in vars(module).items() if isinstance(value, Agent)]
+        hint = f" Try --app {source}:{known[0]}." if known else ""
+        raise UsageError(
+            f"--app {app}: {source} has no Agent, or list of them, named {name}.{hint}"
+        )
+    return agents

@@ -1,0 +1,41 @@
+"""Commands that decide a call or stop a run."""
+
+import contextlib
+import getpass
+from argparse import Namespace
+
+from onceward.cli import output
+from onceward.cli.output import out, out_json
+from onceward.client import Client
+from onceward.settings import Settings
+
+
+def login_name() -> str | None:
+    with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
+        return getpass.getuser()
+    return None
+
+
+async def approve_command(args: Namespace, settings: Settings) -> None:
+    client = await Client.connect()
+    await client.approve(args.approval, by=args.by or login_name(), arguments=args.arguments)
+    out(f"Approved {args.approval}.")
+
+
+async def reject_command(args: Namespace, settings: Settings) -> None:
+    client = await Client.connect()
+    await client.reject(args.approval, by=args.by or login_name(), reason=args.reason)
+    out(f"Rejected {args.approval}.")
+
+
+async def cancel_command(args: Namespace, settings: Settings) -> None:
+    run = (await Client.connect()).get(args.run)
+    status = await run.cancel()
+    writes = [entry for entry in await run.audit() if entry.get("effect", "read") != "read"]
+    if args.json:
+        out_json({**status, "writes": writes})
+        return
+    lines = [status.get("error", f"Run {args.run} had already finished.")]
+    lines += [f"{output.call_line(entry)}\n    {output.result_line(entry)}" for entry in writes]
+    lines += output.unknown_lines(status["unknown_effects"])
+    out("\n".join(lines if writes else [*lines, "It made no writes."]))

@@ -1,0 +1,138 @@
+"""A handle on one run, or conversation."""
+
+import contextlib
+import uuid
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from pydantic import BaseModel
+from temporalio import exceptions
+from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError
+
+from onceward.client import audit, live, rpc, sending
+from onceward.client.history import Event
+from onceward.core import names, wire
+from onceward.core.budget import Usage
+from onceward.core.effects import UnknownEffect
+from onceward.core.errors import OncewardError, RunCancelled, RunFailed
+from onceward.core.text import Json
+
+
+@dataclass(frozen=True)
+class Result:
+    status: wire.Ending
+    answer: str
+    usage: Usage
+    unknown_effects: list[UnknownEffect]
+    output: Any = None  # The answer as the agent's `output` model.
+
+
+@dataclass(frozen=True)
+class Run:
+    temporal: Client
+    id: str
+    output: type[BaseModel] | None = None
+    message_id: str | None = None  # The message that `answer` waits for; None for the next.
+    _since: tuple[str | None, int] = (None, 0)
+
+    def _typed(self, result: Json) -> Result:
+        output = None
+        if self.output and result["status"] == "answered":
+            output = self.output.model_validate_json(result["answer"])
+        usage = Usage(**result["usage"])
+        return Result(result["status"], result["answer"], usage, result["unknown_effects"], output)
+
+    async def result(self) -> Result:
+        """Wait for the run to close. Raises RunFailed, or its subclass RunCancelled."""
+        handle = self.temporal.get_workflow_handle(self.id)
+        while True:
+            try:
+                with rpc.about(self.id):
+                    return self._typed(await handle.result())
+            except WorkflowFailureError as error:
+                if isinstance(error.cause, exceptions.CancelledError):
+                    raise RunCancelled(f"Run {self.id} was cancelled.") from None
+                if not isinstance(error.cause, exceptions.TerminatedError):
+                    reason = getattr(error.cause, "message", error.cause)
+                    raise RunFailed(f"Run {self.id} failed: {reason}") from None
+                # A reset terminates one execution and starts another.
+                if (await handle.describe()).status == WorkflowExecutionStatus.TERMINATED:
+                    raise RunFailed(f"Run {self.id} was terminated.") from None
+
+    def events(self) -> AsyncGenerator[Event, None]:
+        """What happens from this handle's message on, until the run closes."""
+        return live.follow(self.temporal, self.id, *self._since)
+
+    def answer_in(self, event: Event) -> Result | None:
+        mine = event.kind == "answer" and self.message_id in (None, event.data["message_id"])
+        return self._typed(event.data) if mine else None
+
+    async def from_now(self) -> "Run":
+        """A handle whose events, and answer, are those still to come."""
+        with rpc.about(self.id):
+            now = await self.temporal.get_workflow_handle(self.id).describe()
+        return replace(self, message_id=None, _since=(now.run_id, now.history_length))
+
+    async def answer(self) -> Result:
+        """Wait for the answer to this handle's message. In a chat, the run stays open."""
+        async with contextlib.aclosing(self.events()) as events:
+            async for event in events:
+                if result := self.answer_in(event):
+                    return result
+        return await self.result()
+
+    async def status(self) -> wire.Status:
+        """The `status` query, with what only the server knows: retries, and how a run ended."""
+        with rpc.about(self.id):
+            now = await self.temporal.get_workflow_handle(self.id).describe()
+        if now.workflow_type != names.WORKFLOW:
+            raise OncewardError(f"{self.id} is not an agent's run.")
+        handle = self.temporal.get_workflow_handle(self.id, run_id=now.run_id)
+        error = None
+        if now.close_time and now.status != WorkflowExecutionStatus.CONTINUED_AS_NEW:
+            try:
+                await self.result()
+            except RunFailed as failure:
+                error = str(failure)
+        try:
+            status = cast(wire.Status, await rpc.query(handle, "status"))
+        except OncewardError as problem:
+            raise type(problem)(f"{error} {problem}" if error else str(problem)) from None
+        if error:
+            status.update({"state": "done", "pending": [], "error": error})
+            if "writing" in status:
+                status["unknown_effects"].append(status.pop("writing"))
+        for pending in [] if error else now.raw_description.pending_activities:
+            if reason := await rpc.last_failure(self.temporal, pending):
+                name = pending.activity_type.name.removeprefix(names.RESERVED_PREFIX)
+                status["retrying"] = f"{name}, attempt {pending.attempt}: {reason}"
+        return status
+
+    async def send(self, text: str, *, id: str | None = None) -> "Run":
+        """Queue a message, reopening the run if it has closed. Resending an `id` is safe."""
+        message = wire.check(wire.Send, text=text, id=id or uuid.uuid4().hex)
+        since = await sending.send(self.temporal, self.id, message)
+        return replace(self, message_id=message.id, _since=since)
+
+    async def end(self) -> None:
+        """Close a chat, once it has answered what is queued."""
+        with contextlib.suppress(rpc.NoRun), rpc.about(self.id):
+            await self.temporal.get_workflow_handle(self.id).signal("end")
+
+    async def cancel(self) -> wire.Status:
+        """Stop the run, and wait until any write in flight has ended."""
+        with rpc.about(self.id):
+            handle = self.temporal.get_workflow_handle(self.id)
+            if not (await handle.describe()).close_time:
+                await handle.cancel()
+        try:
+            await rpc.query(handle, "status")
+        except rpc.NoWorker as error:
+            raise rpc.NoWorker(f"The run will stop when a worker takes it. {error}") from None
+        with contextlib.suppress(RunFailed):
+            await self.result()
+        return await self.status()
+
+    async def audit(self) -> list[Json]:
+        return await audit.audit(self.temporal, self.id)

@@ -1,0 +1,32 @@
+"""Names that are stored in histories. Changing one strands runs in flight."""
+
+WORKFLOW = "AgentWorkflow"
+LIMITER_WORKFLOW = "OncewardRateLimiter"
+TASK_QUEUE = "onceward"
+
+# Every other activity is a tool call, named after its tool.
+RESERVED_PREFIX = "onceward."
+ASK_MODEL = "onceward.model"
+SHRINK = "onceward.shrink"
+REPLAN = "onceward.validate"
+RECONCILE = "onceward.reconcile"
+NOTIFY = "onceward.notify"
+RESERVE = "onceward.reserve"
+STORE = "onceward.store"
+
+TRANSCRIPT_QUERY = "onceward.transcript"
+RULING_QUERY = "onceward.ruling"
+STATE_QUERY = "onceward.state"
+RECEIPT_QUERY = "onceward.receipt"
+SUBAGENT_SIGNAL = "onceward.subagent"
+
+PENDING_MEMO = "pending:"
+NOTE_MEMO = "note"
+SEARCH_ATTRIBUTE = "OncewardApprovals"
+
+READ_RESULT = "read_result"
+
+# Failure types.
+CLEAN_FAILURE = "NothingHappened"
+AMBIGUOUS_FAILURE = "MayHaveHappened"
+MODEL_UNAVAILABLE = "ModelUnavailable"

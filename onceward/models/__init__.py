@@ -1,0 +1,1 @@
+"""The two OpenAI wire formats, and what their errors mean."""

@@ -1,0 +1,42 @@
+"""`run_python`: a subset of Python in pydantic-monty, which has no way to reach the host."""
+
+import pydantic_monty as monty
+
+from onceward.core.errors import ToolError
+from onceward.tools.definition import tool
+
+SECONDS = 10
+MEMORY_BYTES = 256_000_000
+OUTPUT_BYTES = 100_000
+
+
+@tool(effect="read", timeout=SECONDS + 10)
+async def run_python(code: str) -> str:
+    """Run Python in a sandbox, and get what it prints and the value of its last expression.
+
+    It is a subset of Python: no `yield`, no third-party packages, and only a few modules, such
+    as math, json, re and datetime. There is no network and no files, and nothing is kept
+    between calls. It may run for 10 seconds.
+    """
+    printed = monty.CollectString(OUTPUT_BYTES)
+    limits: monty.ResourceLimits = {
+        "max_feed_duration_secs": SECONDS,
+        "max_total_sleep_secs": SECONDS / 2,
+        "max_memory": MEMORY_BYTES,
+    }
+    try:
+        async with (
+            monty.AsyncMonty(max_processes=1) as pool,
+            pool.checkout(limits=limits) as session,
+        ):
+            value = await session.feed_run(code, print_callback=printed)
+            if value is not None:
+                # Inside the sandbox, where the limits hold: a small value can have a huge text.
+                await session.feed_run(
+                    "print(value)", inputs={"value": value}, print_callback=printed
+                )
+    except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
+        raise ToolError(f"{printed.output[-2000:]}{error.display()[-2000:]}") from None
+    except monty.MontyError as error:
+        raise ToolError(f"{printed.output[-2000:]}{error}") from None
+    return printed.output.rstrip("\n") or "(The code printed nothing.)"

@@ -1,0 +1,1 @@
+"""Deterministic code. Start at `agent.py`."""

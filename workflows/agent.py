@@ -1,0 +1,91 @@
+"""The agent loop: ask, act, observe, repeat."""
+
+import asyncio
+from collections.abc import Sequence
+from json import JSONDecodeError
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
+
+from onceward.core import budget, names, wire
+from onceward.core.messages import Message
+from onceward.core.text import Json
+from onceward.workflows.calls import Step
+from onceward.workflows.conversation import Conversation
+from onceward.workflows.model import ask, keep_in_bounds
+
+# Input that is not JSON fails the run. Any other exception is a bug, and suspends the run until
+# a fixed worker arrives, which loses nothing.
+UNREADABLE_INPUT = [JSONDecodeError, UnicodeDecodeError, RecursionError]
+
+
+@workflow.defn(name=names.WORKFLOW, failure_exception_types=UNREADABLE_INPUT)
+class AgentWorkflow:
+    @workflow.init
+    def __init__(self, *given: Any) -> None:
+        self.conversation = Conversation(given)
+
+    @workflow.run
+    async def run(self, *given: Any) -> Any:
+        conversation = self.conversation
+        try:
+            while await conversation.next_turn():
+                conversation.finish_turn(*await self.answer())
+        except (asyncio.CancelledError, ApplicationError) as error:
+            return conversation.abort(error)
+        return conversation.close()
+
+    async def answer(self) -> tuple[wire.Ending, str]:
+        """Work on one user message until there is an answer or a limit is reached."""
+        conversation, state = self.conversation, self.conversation.state
+        while True:
+            if limit := budget.spent(state.left()):
+                return conversation.partial(limit)
+            await keep_in_bounds(conversation)
+            closing = budget.must_close(conversation.turn, state.policy)
+            reply = await ask(conversation, closing)
+            text = reply["message"]["content"] if "message" in reply else ""
+            match reply["kind"]:
+                case "overflow":
+                    continue
+                case "refused":
+                    return "refused", text
+                case _ if closing:
+                    return conversation.partial(closing, text)
+                case "answer":
+                    return "answered", text
+                case "cut":
+                    return conversation.partial("the reply was cut off at the output limit", text)
+                case "correct":
+                    if not conversation.ask_for_correction(reply["problem"]):
+                        return conversation.partial(reply["problem"].split(". ")[0], text)
+                case "calls":
+                    results = await Step(conversation, reply["plans"]).run()
+                    conversation.turn.observe(reply["plans"], results)
+
+    # One raw handler, because the SDK silently drops a signal that it cannot decode.
+    @workflow.signal(dynamic=True)
+    def signal(self, name: str, values: Sequence[RawValue]) -> None:
+        self.conversation.receive(name, values)
+
+    @workflow.query
+    def status(self) -> wire.Status:
+        return self.conversation.status()
+
+    @workflow.query(name=names.TRANSCRIPT_QUERY)
+    def transcript(self, epoch: int, start: int, end: int) -> list[Message]:
+        return self.conversation.transcript.page(epoch, start, end)
+
+    @workflow.query(name=names.RULING_QUERY)
+    def ruling(self, approval_id: str) -> Json:
+        return self.conversation.approvals.ruling(approval_id)
+
+    @workflow.query(name=names.RECEIPT_QUERY)
+    def receipt(self, message_id: str) -> bool:
+        return self.conversation.state.has_message(message_id)
+
+    @workflow.query(name=names.STATE_QUERY)
+    def state(self) -> Json:
+        return self.conversation.state.dump()

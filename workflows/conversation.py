@@ -1,0 +1,172 @@
+"""A run's state and life cycle: its input, signals, turns, status and ending."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from temporalio import workflow
+from temporalio.common import RawValue
+from temporalio.exceptions import ApplicationError
+
+from onceward.core import budget, messages, names, wire
+from onceward.core.budget import Turn
+from onceward.core.errors import UsageError
+from onceward.core.payloads import Policy
+from onceward.core.state import State
+from onceward.core.text import code_span
+from onceward.core.transcript import Transcript
+from onceward.workflows.approvals import Approvals, record
+from onceward.workflows.throttle import Throttle
+
+
+class Conversation:
+    def __init__(self, given: Sequence[Any]) -> None:
+        try:
+            self.state = _restore(given)
+        except UsageError as error:
+            raise ApplicationError(f"Bad input: {error}", type="BadInput") from None
+        self.transcript = Transcript(self.state.transcript)
+        self.approvals = Approvals(self.state)
+        self.throttle = Throttle(self.state)
+        self.result: wire.Result | None = None
+        self.retrying: str | None = None
+        self.has_asked = False  # An execution does some work before it continues as new.
+        self.closed = False
+
+    @property
+    def turn(self) -> Turn:
+        assert self.state.turn, "no turn has begun"
+        return self.state.turn
+
+    @property
+    def policy(self) -> Policy:
+        assert self.state.policy, "the model has not replied yet"
+        return self.state.policy
+
+    def check_cancelled(self) -> None:
+        """The SDK can swallow a cancellation that arrives as an activity completes."""
+        if workflow.cancellation_reason() is not None:
+            raise asyncio.CancelledError
+
+    async def next_turn(self) -> bool:
+        """Take the next message, waiting for one in a chat. False when the run should close."""
+        state = self.state
+        if state.turn is None:
+            if state.chat and not (state.inbox or state.ended):
+                self.check_cancelled()
+                with contextlib.suppress(TimeoutError):
+                    await workflow.wait_condition(
+                        lambda: bool(state.inbox) or state.ended,
+                        timeout=self.policy["idle_timeout"],
+                        timeout_summary="Idle chat",
+                    )
+            if not state.inbox:
+                return False
+            queued = state.inbox.pop(0)
+            state.turn, self.result = Turn(queued.id), None
+            message: messages.Message = {"role": "user", "content": queued.text}
+            if state.depth and state.ledger.untrusted:
+                message["untrusted"] = True  # A model that may be misled wrote it.
+            self.transcript.append(message)
+        request = state.transcript[messages.current_request(state.transcript)]
+        self.approvals.describe(f"Request: {code_span(request['content'], 1000)}")
+        return True
+
+    def ask_for_correction(self, problem: str) -> bool:
+        self.turn.corrections += 1
+        if self.turn.corrections > budget.MAX_CORRECTIONS:
+            return False
+        self.transcript.append(messages.note(f"That did not work: {problem}"))
+        return True
+
+    def partial(self, reason: str, text: str = "") -> tuple[wire.Ending, str]:
+        return "limit_reached", budget.partial(reason, text, self.state.transcript)
+
+    def finish_turn(self, ending: wire.Ending, answer: str) -> None:
+        state, message_id = self.state, self.turn.message_id
+        self.result, state.turn = state.result(ending, answer), None
+        if state.chat or state.inbox or message_id:
+            record({"kind": "answer", "message_id": message_id, **self.result}, keep=False)
+
+    def close(self) -> Any:
+        self.closed = True
+        assert self.result, "a run answers its prompt before it closes"
+        if self.state.depth:
+            return {**self.result, "ledger": vars(self.state.ledger)}
+        return self.result
+
+    def abort(self, error: asyncio.CancelledError | ApplicationError) -> Any:
+        self.closed = True
+        if not self.state.depth:
+            raise error
+        # A sub-agent always returns, because its parent needs the ledger.
+        reason = error.message if isinstance(error, ApplicationError) else "It was cancelled."
+        self.result = self.state.result("limit_reached", reason)
+        return {**self.close(), "status": "failed"}
+
+    def continue_as_new(self) -> NoReturn:
+        workflow.continue_as_new({"resume": self.state.dump()})
+
+    def receive(self, signal: str, raw: Sequence[RawValue]) -> None:
+        try:
+            decode = workflow.payload_converter().from_payload
+            values = [decode(value.payload) for value in raw]
+        except Exception:
+            return self.state.ignore(signal, "the input is not JSON")
+        try:
+            match signal:
+                case "approve":
+                    self.approvals.receive(wire.parse(wire.Approve, *values))
+                case "reject":
+                    self.approvals.receive(wire.parse(wire.Reject, *values))
+                case "message":
+                    self.state.enqueue(wire.parse(wire.Send, *values))
+                case "end" if all(value in (None, "", {}) for value in values):
+                    self.state.ended = True
+                case "end":
+                    raise UsageError("it takes no input")
+                case names.SUBAGENT_SIGNAL:
+                    self.approvals.relay(wire.parse(wire.Relay, *values))
+                case _:
+                    raise UsageError("unknown signal; use approve, reject, message or end")
+        except UsageError as error:
+            self.state.ignore(signal, str(error))
+        return None
+
+    def status(self) -> wire.Status:
+        state, pending = self.state, self.approvals.pending()
+        status: wire.Status = {
+            "state": "running" if state.turn or state.inbox else "idle",
+            "answer": self.result["answer"] if self.result else None,
+            "pending": pending,
+            "ignored": state.ignored,
+            "unknown_effects": state.ledger.unknown,
+            "usage": state.totals(),
+        }
+        if self.closed or pending:
+            status["state"] = "done" if self.closed else "waiting_approval"
+        if self.retrying:
+            status["retrying"] = self.retrying
+        if self.throttle.until:
+            status["rate_limited_until"] = self.throttle.until
+        if state.ledger.in_flight:
+            status["writing"] = state.ledger.in_flight["effect"]
+        return status
+
+
+def _restore(given: Sequence[Any]) -> State:
+    # Workflow code must not read `info.run_id`: a reset replays it under another one.
+    info = workflow.info()
+    run = info.original_execution_run_id
+    if not (len(given) == 1 and isinstance(given[0], dict) and "resume" in given[0]):
+        return State.begin(wire.parse(wire.Start, *given), info.first_execution_run_id, run)
+    state = State.load(given[0]["resume"])
+    if not (state.inbox or state.turn):
+        raise UsageError("the saved conversation has no message to answer")
+    # The server records which run handed the state over. If the state says another, that run
+    # was reset after it last ran an activity.
+    handed_over_by = info.continued_run_id or (info.parent.run_id if info.parent else state.run)
+    state.seen_in(handed_over_by, workflow.time())
+    state.run = run
+    return state
