@@ -15,8 +15,9 @@ from onceward.activities.replies import interpret
 from onceward.activities.telemetry import Telemetry
 from onceward.activities.transcripts import Transcripts
 from onceward.core import names, shrinking
+from onceward.core.durations import seconds
 from onceward.core.messages import Message, note, with_calls
-from onceward.core.payloads import ModelReply, ModelRequest, Shrunk, Spend, model_key
+from onceward.core.payloads import NOTHING_SPENT, ModelReply, ModelRequest, Shrunk, Spend, model_key
 from onceward.core.text import clip, wellformed
 from onceward.models.completion import Completion
 from onceward.models.endpoint import Endpoint
@@ -26,8 +27,8 @@ CLOSING = (
     "You have reached a limit and cannot call any more tools. Give your best answer from what "
     "you have so far, and say what is left undone."
 )
-NOTHING_SPENT: Spend = {"input_tokens": 0, "output_tokens": 0, "cost_usd": 0.0}
 CROWDED = 0.85
+LONGEST_WAIT = 900
 SUMMARY_TRIES = 3
 
 
@@ -112,12 +113,17 @@ class ModelActivities:
                 record.update(usage, outcome="ok", result=completion.text, server=endpoint.host)
                 record["calls"] = [clip(call["name"], 80) for call in completion.calls[:20]]
         except ModelError as error:
-            if error.kind not in ("fatal", "unavailable"):
+            if error.kind not in ("fatal", "unavailable", "timeout"):
                 raise
+            # Each slow attempt may be billed in full, so these are bounded by time as well.
+            waited = (
+                info.attempt * seconds(endpoint.model.timeout) if error.kind == "timeout" else 0
+            )
             raise ApplicationError(
                 f"Model {name}: {error}",
-                type=names.MODEL_UNAVAILABLE if error.kind == "unavailable" else "ModelRejected",
-                non_retryable=error.kind == "fatal",
+                type="ModelRejected" if error.kind == "fatal" else names.MODEL_UNAVAILABLE,
+                non_retryable=error.kind == "fatal"
+                or ("outage" in request and waited > LONGEST_WAIT),
                 next_retry_delay=_delay(request, served, error.retry_after),
                 category=ApplicationErrorCategory.BENIGN,  # It is logged already.
             ) from None

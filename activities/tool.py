@@ -143,9 +143,12 @@ class Attempt:
 
     async def claim(self) -> None:
         """The server refuses the claim of an attempt that it has given up on."""
-        handle = activity.client().get_async_activity_handle(task_token=self.info.task_token)
+        client, info = activity.client(), self.info
+        attempt = client.get_async_activity_handle(task_token=info.task_token)
+        run = client.get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
         try:
-            await handle.heartbeat({"claimed": self.info.attempt})
+            await attempt.heartbeat({"claimed": info.attempt})
+            await run.signal(names.CLAIM_SIGNAL, info.activity_id)
         except Exception as error:
             raise RetryableError(f"the call was not started: {type(error).__name__}") from None
 

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
@@ -72,7 +73,10 @@ def free_port() -> int:
 
 
 class DevServer:
-    def __init__(self, port: int | None = None, database: Path | None = None) -> None:
+    def __init__(
+        self, port: int | None = None, database: Path | None = None, config: Sequence[str] = ()
+    ) -> None:
+        self.config = [*TUNING, *config]
         self.port, self.database = port or free_port(), database
         self.address = f"127.0.0.1:{self.port}"
         self.ui_url = f"http://localhost:{self.port + UI_PORT_OFFSET}"
@@ -87,7 +91,7 @@ class DevServer:
     async def start(self) -> None:
         command = [await find_binary(), "server", "start-dev", "--ip", "127.0.0.1"]
         command += ["--port", str(self.port), "--log-level", "error"]
-        command += [f"--dynamic-config-value={setting}" for setting in TUNING]
+        command += [f"--dynamic-config-value={setting}" for setting in self.config]
         if self.database:
             self.database.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             command += ["--db-filename", str(self.database), "--sqlite-pragma", "journal_mode=WAL"]

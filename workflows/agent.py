@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from json import JSONDecodeError
 from typing import Any
 
 from temporalio import workflow
@@ -14,21 +13,20 @@ from onceward.core.messages import Message
 from onceward.core.text import Json
 from onceward.workflows.calls import Step
 from onceward.workflows.conversation import Conversation
+from onceward.workflows.inputs import NO_INPUT, takes_any_input
 from onceward.workflows.model import ask, keep_in_bounds
 
-# Input that is not JSON fails the run. Any other exception is a bug, and suspends the run until
-# a fixed worker arrives, which loses nothing.
-UNREADABLE_INPUT = [JSONDecodeError, UnicodeDecodeError, RecursionError]
 
-
-@workflow.defn(name=names.WORKFLOW, failure_exception_types=UNREADABLE_INPUT)
+@workflow.defn(name=names.WORKFLOW)
 class AgentWorkflow:
     @workflow.init
-    def __init__(self, *given: Any) -> None:
-        self.conversation = Conversation(given)
+    @takes_any_input
+    def __init__(self, given: RawValue = NO_INPUT, *more: Any) -> None:
+        self.conversation = Conversation(given, more)
 
     @workflow.run
-    async def run(self, *given: Any) -> Any:
+    @takes_any_input
+    async def run(self, given: RawValue = NO_INPUT, *more: Any) -> Any:
         conversation = self.conversation
         try:
             while await conversation.next_turn():
@@ -65,7 +63,6 @@ class AgentWorkflow:
                     results = await Step(conversation, reply["plans"]).run()
                     conversation.turn.observe(reply["plans"], results)
 
-    # One raw handler, because the SDK silently drops a signal that it cannot decode.
     @workflow.signal(dynamic=True)
     def signal(self, name: str, values: Sequence[RawValue]) -> None:
         self.conversation.receive(name, values)

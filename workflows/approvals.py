@@ -95,9 +95,9 @@ class Approvals:
         self._publish(approval_id, pending)
         if policy["notify"]:
             self._in_background(self._notify(waiting))
-        decision: wire.Decision = {"id": approval_id, "verdict": "cancelled"}
+        # No `finally`: that also runs when a dead worker's coroutines are garbage collected.
         try:
-            while decision["verdict"] == "cancelled":
+            while True:
                 seconds = max(0.001, (deadline - workflow.now()).total_seconds())
                 await workflow.wait_condition(
                     lambda: bool(answers), timeout=seconds, timeout_summary="Approval deadline"
@@ -105,17 +105,22 @@ class Approvals:
                 judged = await self._judge(answers[0], plan)
                 answer = answers.pop(0)
                 if judged:
-                    decision, plan = approvals.decision_of(answer), judged
+                    return self._close(call, approvals.decision_of(answer)), judged
         except TimeoutError:
-            decision["verdict"] = "expired"
-        finally:
-            self._decided[approval_id] = decision
-            for late in self._answers.pop(approval_id):
-                state.ignore(approvals.signal_name(late), approvals.too_late(decision))
-            note = {"kind": "decision", "call": call, "tool": plan["tool"], **decision}
-            workflow.upsert_memo({names.PENDING_MEMO + approval_id: None, names.NOTE_MEMO: note})
-            self._publish(approval_id, None)
-        return decision, plan
+            return self._close(call, {"id": approval_id, "verdict": "expired"}), plan
+        except asyncio.CancelledError:
+            self._close(call, {"id": approval_id, "verdict": "cancelled"})
+            raise
+
+    def _close(self, call: str, decision: wire.Decision) -> wire.Decision:
+        approval_id = decision["id"]
+        self._decided[approval_id] = decision
+        for late in self._answers.pop(approval_id):
+            self._state.ignore(approvals.signal_name(late), approvals.too_late(decision))
+        note = {"kind": "decision", "call": call, **decision}
+        workflow.upsert_memo({names.PENDING_MEMO + approval_id: None, names.NOTE_MEMO: note})
+        self._publish(approval_id, None)
+        return decision
 
     async def _judge(self, answer: wire.Approve | wire.Reject, plan: Plan) -> Plan | None:
         """The plan that the answer is about, or None if its edit is invalid."""

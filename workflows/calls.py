@@ -48,10 +48,11 @@ class Step:
                 calls = [self._settle(position) for position in batch if position not in refused]
                 await (calls[0] if len(calls) == 1 else _all(calls))
                 self.conversation.check_cancelled()
-        finally:
+        except asyncio.CancelledError:
             for task in self.asking.values():
                 task.cancel()
             await asyncio.gather(*self.asking.values(), return_exceptions=True)
+            raise
         return self.state.transcript[self.first :]
 
     def _refuse_or_ask(self) -> set[int]:
@@ -147,7 +148,7 @@ class Step:
         self._hold(position, plan)
         ledger.begin(plan)
         try:
-            reply = await write(state, request, ids)
+            reply = await write(self.conversation, request, ids)
         except asyncio.CancelledError:
             ledger.settle("unknown")
             self._finish(position, {"message": state.transcript[self.first + position]})

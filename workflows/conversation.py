@@ -11,21 +11,29 @@ from temporalio.exceptions import ApplicationError
 
 from onceward.core import budget, messages, names, wire
 from onceward.core.budget import Turn
+from onceward.core.effects import Ledger
 from onceward.core.errors import UsageError
 from onceward.core.payloads import Policy
 from onceward.core.state import State
 from onceward.core.text import code_span
 from onceward.core.transcript import Transcript
 from onceward.workflows.approvals import Approvals, record
+from onceward.workflows.inputs import decoded, initial_state
 from onceward.workflows.throttle import Throttle
+
+RESET_PREFIX = "reset-"
 
 
 class Conversation:
-    def __init__(self, given: Sequence[Any]) -> None:
+    def __init__(self, given: RawValue, more: Sequence[Any]) -> None:
+        self.bad_input: str | None = None
         try:
-            self.state = _restore(given)
-        except UsageError as error:
-            raise ApplicationError(f"Bad input: {error}", type="BadInput") from None
+            self.state = initial_state(given, more)
+        except UsageError as error:  # The run fails once it starts, and still answers queries.
+            scope = workflow.info().first_execution_run_id
+            self.state, self.bad_input = State({"scope": scope}, Ledger(scope), scope), str(error)
+        workflow.register_random_seed_callback(self._rewound)
+        self.claims: set[str] = set()
         self.transcript = Transcript(self.state.transcript)
         self.approvals = Approvals(self.state)
         self.throttle = Throttle(self.state)
@@ -44,6 +52,15 @@ class Conversation:
         assert self.state.policy, "the model has not replied yet"
         return self.state.policy
 
+    def _rewound(self, seed: int) -> None:
+        """Only a reset changes the seed, which is the one sign of it that replays the same."""
+        self.state.seen_in(f"{RESET_PREFIX}{seed}", workflow.time())
+
+    def current_run(self) -> str:
+        """The run in which a write is being cleared. In any other, its activity refuses to run."""
+        noticed = self.state.run.startswith(RESET_PREFIX)
+        return workflow.info().run_id if noticed else self.state.run
+
     def check_cancelled(self) -> None:
         """The SDK can swallow a cancellation that arrives as an activity completes."""
         if workflow.cancellation_reason() is not None:
@@ -52,6 +69,8 @@ class Conversation:
     async def next_turn(self) -> bool:
         """Take the next message, waiting for one in a chat. False when the run should close."""
         state = self.state
+        if self.bad_input:
+            raise ApplicationError(f"Bad input: {self.bad_input}", type="BadInput")
         if state.turn is None:
             if state.chat and not (state.inbox or state.ended):
                 self.check_cancelled()
@@ -110,11 +129,7 @@ class Conversation:
 
     def receive(self, signal: str, raw: Sequence[RawValue]) -> None:
         try:
-            decode = workflow.payload_converter().from_payload
-            values = [decode(value.payload) for value in raw]
-        except Exception:
-            return self.state.ignore(signal, "the input is not JSON")
-        try:
+            values = decoded(raw)
             match signal:
                 case "approve":
                     self.approvals.receive(wire.parse(wire.Approve, *values))
@@ -126,13 +141,14 @@ class Conversation:
                     self.state.ended = True
                 case "end":
                     raise UsageError("it takes no input")
+                case names.CLAIM_SIGNAL:
+                    self.claims.update(map(str, values))
                 case names.SUBAGENT_SIGNAL:
                     self.approvals.relay(wire.parse(wire.Relay, *values))
                 case _:
                     raise UsageError("unknown signal; use approve, reject, message or end")
         except UsageError as error:
             self.state.ignore(signal, str(error))
-        return None
 
     def status(self) -> wire.Status:
         state, pending = self.state, self.approvals.pending()
@@ -153,20 +169,3 @@ class Conversation:
         if state.ledger.in_flight:
             status["writing"] = state.ledger.in_flight["effect"]
         return status
-
-
-def _restore(given: Sequence[Any]) -> State:
-    # Workflow code must not read `info.run_id`: a reset replays it under another one.
-    info = workflow.info()
-    run = info.original_execution_run_id
-    if not (len(given) == 1 and isinstance(given[0], dict) and "resume" in given[0]):
-        return State.begin(wire.parse(wire.Start, *given), info.first_execution_run_id, run)
-    state = State.load(given[0]["resume"])
-    if not (state.inbox or state.turn):
-        raise UsageError("the saved conversation has no message to answer")
-    # The server records which run handed the state over. If the state says another, that run
-    # was reset after it last ran an activity.
-    handed_over_by = info.continued_run_id or (info.parent.run_id if info.parent else state.run)
-    state.seen_in(handed_over_by, workflow.time())
-    state.run = run
-    return state

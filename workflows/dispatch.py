@@ -1,6 +1,7 @@
 """Running one call as an activity, with the timeouts and retries that its effect class allows."""
 
 import asyncio
+from collections.abc import Container
 from datetime import timedelta
 from typing import TypeVar
 
@@ -30,7 +31,9 @@ def retry_policy(plan: Plan) -> RetryPolicy:
     )
 
 
-async def dispatch(request: ToolRequest, activity_id: str) -> ToolReply:
+async def dispatch(
+    request: ToolRequest, activity_id: str, claims: Container[str] = ()
+) -> ToolReply:
     plan = request["plan"]
     timeout = timedelta(seconds=effects.attempt_timeout(plan))
     summary = code_span(show(plan["arguments"]), 190)
@@ -62,9 +65,9 @@ async def dispatch(request: ToolRequest, activity_id: str) -> ToolReply:
         )
         return await (handle if is_read else to_the_end(handle))
     except exceptions.ActivityError as error:
-        return _failed(request, error.cause)
+        return _failed(request, error.cause, activity_id in claims)
     except exceptions.FailureError as error:  # Local activities raise the cause itself.
-        return _failed(request, error)
+        return _failed(request, error, signalled=False)
 
 
 async def to_the_end(write: asyncio.Future[T]) -> T:
@@ -79,14 +82,14 @@ async def to_the_end(write: asyncio.Future[T]) -> T:
         return await write
 
 
-def _failed(request: ToolRequest, cause: BaseException | None) -> ToolReply:
+def _failed(request: ToolRequest, cause: BaseException | None, signalled: bool) -> ToolReply:
     effect = request["plan"]["effect"]
     failure: effects.Failure = "other"
     claimed = False
     text = clip(getattr(cause, "message", str(cause)), 2000)
     if isinstance(cause, exceptions.TimeoutError):
         failure, text = "timeout", "the call timed out, or its worker stopped"
-        claimed = any("claimed" in mark for mark in cause.last_heartbeat_details)
+        claimed = effects.was_claimed(cause.last_heartbeat_details, signalled)
     elif isinstance(cause, exceptions.CancelledError):
         if effect == "read":
             raise asyncio.CancelledError

@@ -8,7 +8,13 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from onceward.core import budget, names, sizes
-from onceward.core.payloads import DEFAULT_MODEL_TIMEOUT, ModelReply, ModelRequest, Shrunk
+from onceward.core.payloads import (
+    DEFAULT_MODEL_TIMEOUT,
+    NOTHING_SPENT,
+    ModelReply,
+    ModelRequest,
+    Shrunk,
+)
 from onceward.workflows.conversation import Conversation
 from onceward.workflows.dispatch import HEARTBEAT_TIMEOUT
 
@@ -25,7 +31,13 @@ async def ask(conversation: Conversation, closing: str | None) -> ModelReply:
         request["closing"] = True
     if not turn.has_policy:
         request["first"] = True
-    reply: ModelReply = await _with_patience(conversation, names.ASK_MODEL, request)
+    try:
+        reply: ModelReply = await _with_patience(conversation, names.ASK_MODEL, request)
+    except ApplicationError as error:
+        if not closing:
+            raise
+        # The work is done, and can be reported without the model.
+        return {"kind": "correct", "usage": NOTHING_SPENT, "problem": error.message}
     if "policy" in reply:
         state.policy, state.room, turn.has_policy = reply["policy"], reply["policy"]["room"], True
         state.caller["agent"] = reply["policy"]["agent"]

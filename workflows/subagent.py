@@ -44,14 +44,14 @@ async def delegate(
     try:
         result = await _run_child(start, child_id, plan)
     except (ChildWorkflowError, asyncio.CancelledError):
+        conversation.approvals.forget(child_id)
         if not writes:
             return {"message": observation("error", "Error: the sub-agent was stopped.")}
         # Its record of writes is lost, which leaves the same doubt as a reset.
         ledger.settle("unknown")
         ledger.reset_at = workflow.time()
         return {"message": {**effects.unknown("the sub-agent was stopped"), "write": True}}
-    finally:
-        conversation.approvals.forget(child_id)
+    conversation.approvals.forget(child_id)
     state.charge(result["usage"], result["usage"]["steps"])
     text = result["answer"]
     if writes:

@@ -7,13 +7,13 @@ from temporalio import workflow
 from onceward.core import effects
 from onceward.core.messages import observation
 from onceward.core.payloads import ToolReply, ToolRequest
-from onceward.core.state import State
+from onceward.workflows.conversation import Conversation
 from onceward.workflows.dispatch import dispatch, look_up
 
 
-async def write(state: State, request: ToolRequest, ids: Iterator[str]) -> ToolReply:
+async def write(conversation: Conversation, request: ToolRequest, ids: Iterator[str]) -> ToolReply:
     """The outcome is "reset" if the call did not run and needs a fresh approval."""
-    plan, ledger = request["plan"], state.ledger
+    plan, state, ledger = request["plan"], conversation.state, conversation.state.ledger
     timeout, reruns = effects.attempt_timeout(plan), 0
     check_first = plan["effect"] == "once" and "reconcile" in plan
     for _ in range(effects.MAX_DISPATCHES):
@@ -23,10 +23,10 @@ async def write(state: State, request: ToolRequest, ids: Iterator[str]) -> ToolR
                 return reply
         if _cancelled():
             return {"message": observation("cancelled", "Not run: the run was cancelled.")}
-        request = {**request, "run": state.run}
+        request = {**request, "run": conversation.current_run()}
         if ledger.in_doubt(plan):
             request["doubt"] = True
-        reply = await dispatch(request, next(ids))
+        reply = await dispatch(request, next(ids), conversation.claims)
         match reply["message"]["outcome"]:
             case "unstarted":
                 continue

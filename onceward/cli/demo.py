@@ -76,8 +76,14 @@ class _Workers:
 class _Unattended(Watcher):
     def offer(self, call: Mapping[str, Any]) -> None:
         say(f"Waiting for approval: {output.pending_block(call)}")
-        say("Nobody is being asked, so the demo approves.")
-        self._approving = asyncio.create_task(self.client.approve(call["id"], by="the demo"))
+        if ledger("SELECT 1 FROM refunds"):
+            say("The order has had its refund, so the demo rejects this one.")
+            reason = "The refund is already done. Tell the customer so."
+            decision = self.client.reject(call["id"], by="the demo", reason=reason)
+        else:
+            say("Nobody is being asked, so the demo approves.")
+            decision = self.client.approve(call["id"], by="the demo")
+        self._deciding = asyncio.create_task(decision)
 
 
 async def demo_command(args: Namespace, settings: Settings) -> int:
@@ -103,19 +109,20 @@ async def demo_command(args: Namespace, settings: Settings) -> int:
         await workers.start()
         stack.callback(asyncio.create_task(workers.crash_after_refund()).cancel)
 
-        run = await client.start(PROMPT)
+        run = await client.start(PROMPT, stream=True)
         say(f"Run {run.id}  {connection.ui_link(temporal, settings, run.id) or ''}\n> {PROMPT}")
         keyboard = Keyboard()
         attended = keyboard.is_terminal and not args.yes
         try:
             watcher = (Watcher if attended else _Unattended)(
-                client, keyboard, stream_to_stdout=False
+                client, keyboard, stream_to_stdout=True
             )
             result = await watcher.until_answer(run)
         except asyncio.CancelledError:  # No worker will ever poll this task queue again.
             await temporal.get_workflow_handle(run.id).terminate(reason="The demo was stopped.")
             raise
-        out(result.answer)
+        if watcher.printed != result.answer:
+            out(result.answer)
         refunds, requests = ledger("SELECT * FROM refunds"), ledger("SELECT * FROM requests")
         out(f"\nThe ledger holds {len(refunds)} refund(s), from {len(requests)} request(s):")
         for key, order_id, amount in refunds:

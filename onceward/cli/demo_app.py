@@ -7,7 +7,7 @@ from contextlib import closing
 from decimal import Decimal
 from typing import Any
 
-from onceward import Agent, ToolContext, ToolError, tool
+from onceward import Agent, Limits, ToolContext, ToolError, tool
 
 LEDGER_VARIABLE = "DEMO_LEDGER"
 SCHEMA = """
@@ -44,6 +44,7 @@ def refund(ctx: ToolContext, order_id: str, amount: Decimal) -> str:
 
 agent = Agent(
     "support",
-    instructions="You are a shop's support agent. Look the order up, then refund its total.",
+    instructions="You are a shop's support agent. Use your tools, then answer in one sentence.",
+    limits=Limits(max_steps=5),
     tools=[get_order, refund],
 )

@@ -1,5 +1,6 @@
 """The rules that keep a side effect from happening twice or unasked."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -123,6 +124,8 @@ def approval_reason(plan: Plan, ledger: Ledger, tainted: bool) -> str:
         reasons.append("The run was reset: this may duplicate a call made before the reset.")
     if tainted and is_write:
         reasons.append("The model has read untrusted content.")
+    if reasons and is_write and plan["fingerprint"] in ledger.counts:
+        reasons.append("An identical call has already run: this may duplicate it.")
     if tainted and "unseen_url" in plan:
         reasons.append("The model has read untrusted content, and made this URL up.")
     return " ".join(reasons)
@@ -152,6 +155,15 @@ def earlier_attempt_in_doubt(effect: Effect, attempt: int, mark: Json) -> bool:
     if effect == "once":
         return "claimed" in mark
     return effect == "idempotent" and attempt > 1 and mark.get("clean") != attempt - 1
+
+
+def was_claimed(marks: Sequence[Json], signalled: bool) -> bool:
+    """Whether a `once` attempt that timed out may have begun.
+
+    An operator can erase heartbeats (`temporal activity unpause --reset-heartbeats`), so a claim
+    is also sent as a signal, which stays in the history.
+    """
+    return "claimed" in marks[-1] if marks else signalled
 
 
 def after_failure(effect: Effect, failure: Failure, claimed: bool, in_doubt: bool) -> Outcome:

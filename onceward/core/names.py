@@ -18,6 +18,7 @@ TRANSCRIPT_QUERY = "onceward.transcript"
 RULING_QUERY = "onceward.ruling"
 STATE_QUERY = "onceward.state"
 RECEIPT_QUERY = "onceward.receipt"
+CLAIM_SIGNAL = "onceward.claim"
 SUBAGENT_SIGNAL = "onceward.subagent"
 
 PENDING_MEMO = "pending:"

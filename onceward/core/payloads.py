@@ -102,6 +102,8 @@ class Spend(TypedDict):
     cost_usd: float | None
 
 
+NOTHING_SPENT: Spend = {"input_tokens": 0, "output_tokens": 0, "cost_usd": 0.0}
+
 ReplyKind = Literal["calls", "answer", "cut", "refused", "correct", "overflow"]
 
 

@@ -134,7 +134,7 @@ class Endpoint:
         except openai.APIStatusError as error:
             raise classify(error.status_code, error.body, error.response.headers) from None
         except TimeoutError:
-            raise ModelError("unavailable", f"no reply from {self.host} in {limit:g} s") from None
+            raise ModelError("timeout", f"no reply from {self.host} in {limit:g} s") from None
         except (openai.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError) as error:
             cause = redaction.describe(error.__cause__ or error)
             raise ModelError("unavailable", f"cannot reach {self.host}: {cause}") from None

@@ -10,6 +10,7 @@ from onceward.redaction import redact
 
 Kind = Literal[
     "unavailable",  # Try again.
+    "timeout",  # Try again, but fewer times.
     "fatal",  # No retry can help.
     "overflow",  # Shrink the transcript.
     "malformed",  # The model's own call was bad: tell it.

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import warnings
 from collections.abc import Callable
 
 import aiohttp
@@ -13,7 +14,8 @@ from onceward.core.urls import is_public
 from onceward.settings import require
 from onceward.tools.definition import Tool, call, tool
 
-trafilatura = require("trafilatura", "web", "fetch_url")
+with warnings.catch_warnings(action="ignore"):  # About SOCKS support, which is not used.
+    trafilatura = require("trafilatura", "web", "fetch_url")
 
 MAX_BYTES = 2_000_000
 SECONDS = 20
