@@ -15,7 +15,7 @@ from onceward.core.durations import seconds
 from onceward.core.errors import UsageError
 from onceward.core.payloads import Caller, Policy
 from onceward.core.text import show
-from onceward.models.endpoint import BYTES_PER_TOKEN, Endpoint
+from onceward.models.endpoint import BYTES_PER_TOKEN, Endpoint, connection_pool
 from onceward.models.model import Model
 from onceward.store import Store
 from onceward.tools.definition import Tool, ToolContext
@@ -111,13 +111,12 @@ class Catalog:
         self, agents: Sequence[Agent], default_model: str, store: Store, stack: AsyncExitStack
     ) -> None:
         self.store = store
-        read_result = reader_for(store)
+        read_result, pool = reader_for(store), connection_pool()
+        stack.push_async_callback(pool.aclose)
         for agent in with_subagents(agents):
             model = agent.model or default_model
-            endpoints = []
-            for link in (Model(model) if isinstance(model, str) else model).chain():
-                endpoints.append(Endpoint(link))
-                stack.push_async_callback(endpoints[-1].close)
+            chain = (Model(model) if isinstance(model, str) else model).chain()
+            endpoints = [Endpoint(link, pool) for link in chain]
             tools = await open_tools(agent, stack)
             if any(tool.name == names.READ_RESULT for tool in tools):
                 raise UsageError(

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, cast
 
 from temporalio import workflow
 from temporalio.common import RawValue
@@ -32,7 +33,8 @@ class Conversation:
         except UsageError as error:  # The run fails once it starts, and still answers queries.
             scope = workflow.info().first_execution_run_id
             self.state, self.bad_input = State({"scope": scope}, Ledger(scope), scope), str(error)
-        workflow.register_random_seed_callback(self._rewound)
+        soon = asyncio.get_running_loop().call_soon  # The callback itself runs outside the loop.
+        workflow.register_random_seed_callback(cast(Any, partial(soon, self._rewound)))
         self.claims: set[str] = set()
         self.transcript = Transcript(self.state.transcript)
         self.approvals = Approvals(self.state)
@@ -56,10 +58,12 @@ class Conversation:
         """Only a reset changes the seed, which is the one sign of it that replays the same."""
         self.state.seen_in(f"{RESET_PREFIX}{seed}", workflow.time())
 
+    def noticed_reset(self) -> bool:
+        return self.state.run.startswith(RESET_PREFIX)
+
     def current_run(self) -> str:
         """The run in which a write is being cleared. In any other, its activity refuses to run."""
-        noticed = self.state.run.startswith(RESET_PREFIX)
-        return workflow.info().run_id if noticed else self.state.run
+        return workflow.info().run_id if self.noticed_reset() else self.state.run
 
     def check_cancelled(self) -> None:
         """The SDK can swallow a cancellation that arrives as an activity completes."""

@@ -31,9 +31,7 @@ def decoded(values: Sequence[Any]) -> list[Any]:
     try:
         return [decode(value.payload) if isinstance(value, RawValue) else value for value in values]
     except Exception:
-        raise UsageError(
-            "the input is not JSON, or is encrypted with a key that the worker lacks"
-        ) from None
+        raise UsageError("the input is not JSON, or the worker lacks its encryption key") from None
 
 
 def initial_state(first: RawValue, more: Sequence[Any]) -> State:

@@ -41,7 +41,8 @@ async def ask(conversation: Conversation, closing: str | None) -> ModelReply:
     if "policy" in reply:
         state.policy, state.room, turn.has_policy = reply["policy"], reply["policy"]["room"], True
         state.caller["agent"] = reply["policy"]["agent"]
-        state.seen_in(reply["run"], workflow.time())
+        if not conversation.noticed_reset():  # The seed gives no sign in the first task.
+            state.seen_in(reply["run"], workflow.time())
     if "trace" in reply:
         state.caller["trace"] = reply["trace"]
     turn.model = reply.get("model", 0)

@@ -37,7 +37,13 @@ def is_first_party(base_url: str) -> bool:
     return (urlsplit(base_url).hostname or "").endswith(FIRST_PARTY_HOSTS)
 
 
-def _connect(model: Model) -> openai.AsyncOpenAI:
+def connection_pool() -> httpx2.AsyncClient:
+    """One for all of a worker's models, large enough never to be what a run waits for."""
+    limits = httpx2.Limits(max_connections=10_000, max_keepalive_connections=1000)
+    return openai.DefaultAioHttpClient(limits=limits)
+
+
+def _connect(model: Model, pool: httpx2.AsyncClient) -> openai.AsyncOpenAI:
     if model.client:
         return model.client.with_options(max_retries=0)
     usual_url = os.environ.get("OPENAI_BASE_URL", "").strip() or OPENAI_URL
@@ -55,20 +61,19 @@ def _connect(model: Model) -> openai.AsyncOpenAI:
         raise UsageError(f"No API key for the model {model.name}. {advice}{other}.")
     if not (key.isascii() and key.isprintable()):
         raise UsageError(f"{variable} holds a character that cannot be part of an API key.")
-    limits = httpx2.Limits(max_connections=10_000, max_keepalive_connections=1000)
     return openai.AsyncOpenAI(
         base_url=url,
         api_key=key or "none",
         max_retries=0,  # Temporal retries.
         timeout=httpx2.Timeout(None, connect=10),
-        http_client=openai.DefaultAioHttpClient(limits=limits),
+        http_client=pool,
     )
 
 
 class Endpoint:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, pool: httpx2.AsyncClient) -> None:
         self.model = model
-        self._client = _connect(model)
+        self._client = _connect(model, pool)
         redaction.remember(self._client.api_key)
         url = str(self._client.base_url)
         self.host = self._client.base_url.host
@@ -83,10 +88,6 @@ class Endpoint:
             self._settings[name] = model.max_output_tokens
         self.cap: int | None = next(filter(None, map(self._settings.get, CAP_NAMES)), None)
         self._warned = False
-
-    async def close(self) -> None:
-        if not self.model.client:
-            await self._client.close()
 
     async def complete(
         self,

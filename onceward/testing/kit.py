@@ -23,7 +23,7 @@ from onceward.worker import serving
 
 T = TypeVar("T")
 
-PATIENCE = 60.0
+PATIENCE = 20.0
 POLL = 0.02
 
 

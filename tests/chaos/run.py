@@ -154,7 +154,9 @@ class Chaos:
             victim = self.chance.choice(sorted(self.open))
             await self.client.temporal.get_workflow_handle(victim).cancel()
         else:
-            await reset(self.client.temporal, self.chance.choice(sorted(self.open)), self.chance.choice)
+            await reset(
+                self.client.temporal, self.chance.choice(sorted(self.open)), self.chance.choice
+            )
 
     async def run(self):
         self.workers = [await asyncio.to_thread(self.processes.worker) for _ in range(2)]
