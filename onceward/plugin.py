@@ -6,7 +6,6 @@ import logging
 import os
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from datetime import timedelta
 
 from temporalio import activity
@@ -17,8 +16,7 @@ from temporalio.common import MetricMeter
 from temporalio.plugin import SimplePlugin
 from temporalio.runtime import Runtime
 from temporalio.service import RPCError
-from temporalio.worker import Worker, WorkerConfig, WorkflowRunner
-from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
+from temporalio.worker import Worker, WorkerConfig
 
 from onceward import settings
 from onceward.activities.catalog import Catalog, with_subagents
@@ -31,6 +29,7 @@ from onceward.agent import Agent
 from onceward.client import inbox
 from onceward.core import names
 from onceward.core.errors import UsageError
+from onceward.sandbox import passing_the_core
 from onceward.store import Store
 from onceward.tools.definition import Tool
 from onceward.workflows.agent import AgentWorkflow
@@ -42,16 +41,6 @@ SHUTDOWN_MARGIN = 5
 STREAM_THROTTLE = timedelta(milliseconds=50)
 INBOX_GAUGE_INTERVAL = 15
 RPC_TIMEOUT = timedelta(seconds=5)
-
-
-def _sandbox(runner: WorkflowRunner | None) -> WorkflowRunner:
-    """`core` is pure, so it need not be loaded anew for each run."""
-    runner = runner or SandboxedWorkflowRunner()
-    if not isinstance(runner, SandboxedWorkflowRunner):
-        return runner
-    return replace(
-        runner, restrictions=runner.restrictions.with_passthrough_modules("onceward.core")
-    )
 
 
 class OncewardPlugin(SimplePlugin):
@@ -72,7 +61,7 @@ class OncewardPlugin(SimplePlugin):
                 *(model.ask, model.shrink, tools.run, tools.reconcile),
                 *(errands.replan, errands.notify, errands.reserve, errands.store),
             ],
-            workflow_runner=_sandbox,
+            workflow_runner=passing_the_core,
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:

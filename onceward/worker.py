@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 from temporalio.client import Client
@@ -14,6 +15,8 @@ from onceward.plugin import OncewardPlugin
 
 # Calls mostly wait on the network, so a slot is cheap.
 ACTIVITY_SLOTS = 5000
+# Workflow tasks only compute. More threads would starve the event loop, and with it heartbeats.
+WORKFLOW_SLOTS = 64
 CACHED_RUNS = 2000
 
 
@@ -29,10 +32,12 @@ async def serving(
         plugins=[plugin],
         max_concurrent_activities=ACTIVITY_SLOTS,
         max_concurrent_local_activities=ACTIVITY_SLOTS,
+        max_concurrent_workflow_tasks=WORKFLOW_SLOTS,
+        workflow_task_executor=ThreadPoolExecutor(1, "onceward-workflow"),
         max_cached_workflows=cached_runs,
         max_eager_activity_reservations_per_workflow_task=16,
         # How long a run waits for the worker that had it, which may be dead.
-        sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=5),
     )
     running, ready = asyncio.create_task(worker.run()), asyncio.create_task(plugin.ready.wait())
     try:

@@ -22,7 +22,7 @@ class AgentWorkflow:
     @workflow.init
     @takes_any_input
     def __init__(self, given: RawValue = NO_INPUT, *more: Any) -> None:
-        self.conversation = Conversation(given, more)
+        self.conversation = Conversation([given, *more])
 
     @workflow.run
     @takes_any_input
@@ -63,8 +63,28 @@ class AgentWorkflow:
                     results = await Step(conversation, reply["plans"]).run()
                     conversation.turn.observe(reply["plans"], results)
 
+    @workflow.signal
+    @takes_any_input
+    def approve(self, given: RawValue = NO_INPUT, *more: Any) -> None:
+        self.conversation.receive("approve", [given, *more])
+
+    @workflow.signal
+    @takes_any_input
+    def reject(self, given: RawValue = NO_INPUT, *more: Any) -> None:
+        self.conversation.receive("reject", [given, *more])
+
+    @workflow.signal
+    @takes_any_input
+    def message(self, given: RawValue = NO_INPUT, *more: Any) -> None:
+        self.conversation.receive("message", [given, *more])
+
+    @workflow.signal
+    @takes_any_input
+    def end(self, given: RawValue = NO_INPUT, *more: Any) -> None:
+        self.conversation.receive("end", [given, *more])
+
     @workflow.signal(dynamic=True)
-    def signal(self, name: str, values: Sequence[RawValue]) -> None:
+    def other_signal(self, name: str, values: Sequence[RawValue]) -> None:
         self.conversation.receive(name, values)
 
     @workflow.query

@@ -15,6 +15,7 @@ from onceward.core.errors import UsageError
 from onceward.core.payloads import Plan, ReplanRequest
 from onceward.core.state import State
 from onceward.core.text import Json
+from onceward.workflows.dispatch import describe_call
 
 INDEX = SearchAttributeKey.for_keyword_list(names.SEARCH_ATTRIBUTE)
 MAX_INDEXED = 20
@@ -95,12 +96,13 @@ class Approvals:
         self._publish(approval_id, pending)
         if policy["notify"]:
             self._in_background(self._notify(waiting))
+        summary = f"Approval {approval_id}: {describe_call(plan, 160)}"
         # No `finally`: that also runs when a dead worker's coroutines are garbage collected.
         try:
             while True:
                 seconds = max(0.001, (deadline - workflow.now()).total_seconds())
                 await workflow.wait_condition(
-                    lambda: bool(answers), timeout=seconds, timeout_summary="Approval deadline"
+                    lambda: bool(answers), timeout=seconds, timeout_summary=summary
                 )
                 judged = await self._judge(answers[0], plan)
                 answer = answers.pop(0)

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NoReturn, cast
 
 from temporalio import workflow
-from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError
 
 from onceward.core import budget, messages, names, wire
@@ -26,10 +25,10 @@ RESET_PREFIX = "reset-"
 
 
 class Conversation:
-    def __init__(self, given: RawValue, more: Sequence[Any]) -> None:
+    def __init__(self, given: Sequence[Any]) -> None:
         self.bad_input: str | None = None
         try:
-            self.state = initial_state(given, more)
+            self.state = initial_state(given)
         except UsageError as error:  # The run fails once it starts, and still answers queries.
             scope = workflow.info().first_execution_run_id
             self.state, self.bad_input = State({"scope": scope}, Ledger(scope), scope), str(error)
@@ -131,7 +130,7 @@ class Conversation:
     def continue_as_new(self) -> NoReturn:
         workflow.continue_as_new({"resume": self.state.dump()})
 
-    def receive(self, signal: str, raw: Sequence[RawValue]) -> None:
+    def receive(self, signal: str, raw: Sequence[Any]) -> None:
         try:
             values = decoded(raw)
             match signal:

@@ -20,6 +20,10 @@ DEFAULT_RETRY: Retry = {"initial": 0.5, "backoff": 2, "longest": 8, "attempts": 
 TIMEOUTS = ["TemporalTimeout:StartToClose", "TemporalTimeout:Heartbeat"]
 
 
+def describe_call(plan: Plan, limit: int) -> str:
+    return code_span(f"{plan['tool']} {show(plan['arguments'])}", limit)
+
+
 def retry_policy(plan: Plan) -> RetryPolicy:
     retry = plan.get("retry", DEFAULT_RETRY)
     return RetryPolicy(
@@ -116,7 +120,7 @@ async def look_up(request: ToolRequest, activity_id: str) -> ToolReply:
             start_to_close_timeout=timedelta(seconds=effects.attempt_timeout(plan)),
             heartbeat_timeout=HEARTBEAT_TIMEOUT,
             retry_policy=RetryPolicy(timedelta(seconds=0.5), maximum_attempts=5),
-            summary=code_span(f"{plan['tool']} {show(plan['arguments'])}", 190),
+            summary=describe_call(plan, 190),
         )
     except exceptions.ActivityError as error:
         cause = clip(getattr(error.cause, "message", ""), 500)

@@ -28,14 +28,15 @@ def takes_any_input(method: Method) -> Method:
 
 def decoded(values: Sequence[Any]) -> list[Any]:
     decode = workflow.payload_converter().from_payload
+    values = [value for value in values if value is not NO_INPUT]
     try:
         return [decode(value.payload) if isinstance(value, RawValue) else value for value in values]
     except Exception:
         raise UsageError("the input is not JSON, or the worker lacks its encryption key") from None
 
 
-def initial_state(first: RawValue, more: Sequence[Any]) -> State:
-    given = [] if first is NO_INPUT else decoded([first, *more])
+def initial_state(raw: Sequence[Any]) -> State:
+    given = decoded(raw)
     # No decision may rest on `info.run_id`: a reset replays the run under another one.
     info = workflow.info()
     run = info.original_execution_run_id
