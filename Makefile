@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint chaos bench histories
+.PHONY: demo test lint chaos bench bench-features histories
 
 demo: .venv/.base
 	$(BIN)/onceward demo
@@ -13,7 +13,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p onceward
-	$(BIN)/mypy worker.py starter.py examples
+	$(BIN)/mypy worker.py starter.py examples bench/compare.py
 	$(BIN)/lint-imports --no-cache
 
 chaos: .venv/.dev
@@ -22,7 +22,10 @@ chaos: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/pip install --quiet uv
 	PATH="$(CURDIR)/$(BIN):$$PATH" bench/setup.sh
-	$(BIN)/python bench/compare.py $(ARGS)
+	$(BIN)/python -m bench.compare $(ARGS)
+
+bench-features: .venv/.dev
+	$(BIN)/python -m bench.features $(ARGS)
 
 # Saves only the paths that have no history yet: the old ones stand for runs in flight.
 histories: .venv/.dev

@@ -1,5 +1,6 @@
-"""Small activities: checking an edit, notifying, booking a rate slot, storing an answer."""
+"""Small activities: checking a decision, notifying, booking a rate slot, storing an answer."""
 
+import contextlib
 from typing import Any
 
 from temporalio import activity
@@ -11,7 +12,7 @@ from onceward import redaction
 from onceward.activities import results
 from onceward.activities.catalog import Catalog
 from onceward.activities.planning import plan_call, refused
-from onceward.core import names
+from onceward.core import names, wire
 from onceward.core.payloads import ReplanRequest, Reservation
 from onceward.core.text import digest
 from onceward.tools.definition import call
@@ -29,9 +30,25 @@ class Errands:
             return refused(request["tool"], "the tool is no longer available", None)
         return await plan_call(tool, request["arguments"])
 
+    @activity.defn(name=names.CHECK_DEADLINE)
+    async def check_deadline(self, request: Any) -> bool:
+        """Whether the server received this approval before its deadline."""
+        client, info = activity.client(), activity.info()
+        run = client.get_workflow_handle(info.workflow_id or "", run_id=info.workflow_run_id)
+        async for event in run.fetch_history_events():
+            signal = event.workflow_execution_signaled_event_attributes
+            if event.event_time.ToNanoseconds() / 1e9 > request["deadline"]:
+                break
+            if signal.signal_name == "approve":
+                with contextlib.suppress(Exception):  # The run ignored that one too.
+                    values = await client.data_converter.decode(signal.input.payloads)
+                    if wire.parse(wire.Approve, *values).model_dump() == request["approve"]:
+                        return True
+        return False
+
     @activity.defn(name=names.NOTIFY)
     async def notify(self, request: Any) -> None:
-        if notifier := self._catalog.find(request["caller"]).agent.notify:
+        if notifier := self._catalog.find({"scope": "", "agent": request["agent"]}).agent.notify:
             try:
                 await call(notifier, request["waiting"])
             except Exception as error:

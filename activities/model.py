@@ -9,6 +9,7 @@ import orjson
 from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
+from onceward.activities import results
 from onceward.activities.catalog import Catalog, Served, context_for
 from onceward.activities.heartbeat import Heartbeat
 from onceward.activities.replies import interpret
@@ -30,6 +31,7 @@ CLOSING = (
 CROWDED = 0.85
 LONGEST_WAIT = 900
 SUMMARY_TRIES = 3
+STORE_SECONDS = 30
 
 
 class ModelActivities:
@@ -138,17 +140,20 @@ class ModelActivities:
             transcript = list(await self._transcripts.resolve(request["transcript"]))
             slots = asyncio.Semaphore(16)
 
+            async def keep(text: str, untrusted: bool = False) -> str | None:
+                async with slots:
+                    return await results.try_to_store(store, scope, text, untrusted, STORE_SECONDS)
+
             async def stub(index: int) -> None:
                 result = transcript[index]
-                async with slots:
-                    stored_id = result.get("stored") or await store.put(
-                        scope, result["content"], "untrusted" in result
-                    )
+                stored_id = result.get("stored") or await keep(
+                    result["content"], "untrusted" in result
+                )
                 transcript[index] = shrinking.stub(result, stored_id)
 
             await asyncio.gather(*map(stub, shrinking.results_to_stub(transcript, room)))
             if cut := shrinking.cut_for_summary(transcript, room):
-                archive_id = await store.put(scope, _readable(transcript[:cut]))
+                archive_id = await keep(_readable(transcript[:cut]))
                 summary, shrunk["usage"] = await self._summarise(request, transcript[:cut])
                 transcript = shrinking.summarised(transcript, cut, summary, archive_id, room)
         shrunk["transcript"] = transcript

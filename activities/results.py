@@ -38,6 +38,18 @@ def as_text(value: Any) -> str:
     return f"(The tool returned a {type(value).__name__} that cannot be shown.)"
 
 
+async def try_to_store(
+    store: Store, conversation: str, text: str, untrusted: bool, seconds: float
+) -> str | None:
+    """A broken store must neither run a tool again nor stop a run."""
+    try:
+        async with asyncio.timeout(seconds):
+            return await store.put(conversation, text, untrusted)
+    except Exception as error:
+        logger.error("A result could not be stored: %s", redaction.describe(error))
+        return None
+
+
 async def as_message(
     text: str, store: Store, conversation: str, inline: int, untrusted: bool, seconds: float
 ) -> Message:
@@ -47,12 +59,8 @@ async def as_message(
     intro = f"{preview}\n[That is the start of {len(text):,} characters."
     if len(text) > sizes.STORED_RESULT:
         intro += f" Only the first {sizes.STORED_RESULT:,} are kept."
-    try:
-        async with asyncio.timeout(seconds):
-            stored_id = await store.put(conversation, text[: sizes.STORED_RESULT], untrusted)
-    except Exception as error:
-        # Failing here would run the tool again.
-        logger.error("A result could not be stored: %s", redaction.describe(error))
+    kept = text[: sizes.STORED_RESULT]
+    if not (stored_id := await try_to_store(store, conversation, kept, untrusted, seconds)):
         start = head(text, inline - 200)
         return observation(
             "ok", f"{start}\n[The rest of {len(text):,} characters could not be stored.]"

@@ -16,7 +16,7 @@ from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 from onceward import redaction
 from onceward.activities import results
 from onceward.activities.catalog import Catalog, context_for
-from onceward.activities.fence import fenced, uninterrupted
+from onceward.activities.fence import awaits_a_thread, fenced, uninterrupted
 from onceward.activities.heartbeat import Heartbeat
 from onceward.activities.planning import fingerprint
 from onceward.activities.telemetry import Telemetry
@@ -124,8 +124,10 @@ class Attempt:
         if tool.effect == "once":
             await self.claim()
         deadline = min(time.time() + tool.timeout_seconds, self.reported_by)
-        task = asyncio.create_task(fenced(deadline, tool.invoke(tool.handler, self.ctx, value)))
+        work = tool.invoke(tool.handler, self.ctx, value)
+        task = asyncio.create_task(fenced(deadline, work))
         await asyncio.wait([task], timeout=deadline - time.time())
+        in_thread = not inspect.iscoroutinefunction(tool.handler) or awaits_a_thread(task, work)
         if overdue := not task.done():
             task.cancel()
             await asyncio.wait([task], timeout=UNWINDING)
@@ -137,7 +139,7 @@ class Attempt:
         if tool.effect == "idempotent":
             raise error
         reply = self.unknown(str(error))
-        if not (task.done() and inspect.iscoroutinefunction(tool.handler)):
+        if in_thread or not task.done():
             reply["running"] = True  # A thread cannot be stopped.
         return reply
 

@@ -53,6 +53,7 @@ class Agent:
     def __post_init__(self) -> None:
         if not (isinstance(self.name, str) and 0 < len(self.name) <= 200):
             raise UsageError(f"An agent needs a name of 1 to 200 characters, not {self.name!r}.")
+        object.__setattr__(self, "tools", list(self.tools))  # It may be a generator.
         for item in self.tools:
             if not isinstance(item, Tool | Toolset):
                 name = getattr(item, "__name__", item)

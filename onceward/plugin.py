@@ -59,7 +59,13 @@ class OncewardPlugin(SimplePlugin):
             workflows=[AgentWorkflow, RateLimiter],
             activities=[
                 *(model.ask, model.shrink, tools.run, tools.reconcile),
-                *(errands.replan, errands.notify, errands.reserve, errands.store),
+                *(
+                    errands.replan,
+                    errands.check_deadline,
+                    errands.notify,
+                    errands.reserve,
+                    errands.store,
+                ),
             ],
             workflow_runner=passing_the_core,
         )

@@ -19,6 +19,7 @@ from onceward.core import names
 from onceward.core.errors import UsageError
 
 PREFIX = "ONCEWARD_"
+_OURS = (PREFIX, "OPENAI_", "TEMPORAL_", "OTEL_")
 HttpUrl = Annotated[str, Field(pattern=r"^https?://\S+$")]
 LogLevel = Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR"], BeforeValidator(str.upper)]
 
@@ -78,7 +79,8 @@ def _export(path: Path) -> None:
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"Cannot read {path} as UTF-8: {error}") from None
     for line in dotenv.parser.parse_stream(io.StringIO(text)):
-        named = line.key is None or (line.key.isidentifier() and line.value is not None)
+        key = line.key or ""  # Other programs may share the file, with names of any shape.
+        named = not key.startswith(_OURS) or (key.isidentifier() and line.value is not None)
         if line.error or not named or "\0" in line.original.string:
             number = line.original.line + line.original.string.removesuffix(
                 line.original.string.lstrip()

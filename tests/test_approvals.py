@@ -1,4 +1,7 @@
+import asyncio
 import json
+import time
+import uuid
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated
@@ -9,9 +12,10 @@ from pydantic import AfterValidator, SecretStr
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-from onceward import Agent, OncewardError, plugin, tool, webhook
+from onceward import Agent, Client, Limits, OncewardError, plugin, tool, webhook
 from onceward.client import inbox
-from onceward.testing import call
+from onceward.testing import ScriptedModel, call
+from onceward.worker import serving
 from tests.support import Site, eventually, history, observations, outcomes, signal
 
 
@@ -201,3 +205,34 @@ def test_a_failing_notifier_does_not_block_the_run(onceward, agent, paid):
     run = onceward.start(agent, "Go.", [refund(500), "Done."])
     run.approve()
     assert run.result().status == "answered" and len(paid) == 1
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_the_deadline_holds_while_no_worker_runs(onceward, agent, paid, late):
+    model = onceward.enter(ScriptedModel([refund(500), "Done."])).model()
+    agent = Agent("a", tools=agent.tools, model=model, limits=Limits(approval_timeout=5))
+    client = Client(onceward.temporal, str(uuid.uuid4()))
+
+    async def scenario():
+        async with serving(client.temporal, [agent], client.task_queue, cached_runs=0):
+            run = await client.start("Go.")
+            call = await anext(
+                event.data async for event in run.events() if event.kind == "approval"
+            )
+        raw, left = client.temporal.get_workflow_handle(run.id), call["since"] + 5.5 - time.time()
+        await asyncio.sleep(left * late)
+        await raw.signal("approve", call["id"])
+        await asyncio.sleep(left * (not late))
+        async with serving(client.temporal, [agent], client.task_queue):
+            await run.result()
+
+    onceward.wait(scenario())
+    assert len(paid) == (not late)
+
+
+def test_hundreds_of_large_calls_can_wait_at_once(onceward, agent):
+    calls = [refund(500, "\u8a9e" * 30_000), *(refund(500, str(n)) for n in range(300))]
+    agent = Agent("a", tools=agent.tools, notify=lambda call: None)
+    run = onceward.start(agent, "Go.", [calls, "Done."], context={"padding": "x" * 15_000})
+    run.until(lambda status: len(status["pending"]) == 301)
+    assert onceward.wait(run.run.cancel())["pending"] == []

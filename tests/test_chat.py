@@ -73,6 +73,13 @@ def test_no_message_is_lost_or_doubled_as_runs_close_and_reopen(onceward):
     assert [result.answer.split("|")[-1] for result in answers] == [f"m{n}" for n in range(12)]
 
 
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_message_sent_again_gets_its_own_first_answer(onceward, chat):
+    run = onceward.start(Agent("a"), "0", parrot, chat=chat)
+    answers = [onceward.wait(onceward.wait(run.run.send(n, id=n)).answer()).answer for n in "1212"]
+    assert answers == ["Heard 0|1", "Heard 0|1|2"] * 2
+
+
 def test_a_failed_run_goes_on_with_its_keys_and_unknown_effects(onceward):
     @tool(approval=False)
     def mail() -> None:

@@ -164,6 +164,7 @@ def test_exit_codes(processes, serve):
         (["run", "Hi."], {"TEMPORAL_ADDRESS": "127.0.0.1:1"}, 1, "No Temporal server answers"),
         (["run", " "], {}, 2, "it is empty"),
         (["worker"], {}, 2, "Set OPENAI_API_KEY"),
+        (["worker"], {"OPENAI_BASE_URL": "http://127.0.0.1:80x"}, 2, "OPENAI_BASE_URL is wrong"),
         (["worker", "--app", "nowhere:agent"], {}, 2, "No module named 'nowhere'"),
         (["worker", "--app", "tests.apps:agnt"], {}, 2, "Try --app tests.apps:agent"),
         (["status", "nothing"], {}, 1, "No such run"),

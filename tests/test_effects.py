@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 
+import anyio
 import pytest
 from temporalio import activity
 from temporalio.api.common.v1 import WorkflowExecution
@@ -216,6 +217,19 @@ def test_after_a_reset_an_old_approval_does_not_run_once_again(onceward, task):
     assert len(run.result().unknown_effects) == len(keys) == 1
 
 
+@pytest.mark.parametrize("task", [1, 2])
+def test_a_reset_during_the_rate_limit_s_wait_is_noticed(onceward, task):
+    agent, keys = sender()
+    run = onceward.start(agent, "Go.", [SEND, "Done.", SEND, "Done."], user="u")
+    onceward.wait(run.run.result())
+    run = reset_scenario(run, task)
+    assert "reset" in run.reject()["reason"] and len(keys) == 1
+    assert len(run.result().unknown_effects) == 1
+    run.send("A new request.")
+    run.reject()
+    assert len(run.result().unknown_effects) == 1
+
+
 def test_after_a_reset_a_fresh_approval_runs_once_again(onceward):
     agent, keys = sender()
     run = onceward.start(agent, "Go.", [SEND, "Done."])
@@ -265,14 +279,19 @@ def test_an_error_in_reconcile_means_unknown(onceward):
     assert len(keys) == 1
 
 
-def test_a_thread_that_is_still_running_is_not_run_again(onceward):
+@pytest.mark.parametrize("offload", [None, asyncio.to_thread, anyio.to_thread.run_sync])
+def test_a_thread_that_is_still_running_is_not_run_again(onceward, offload):
     release, began = threading.Event(), []
 
-    @tool(approval=False, timeout=0.5, reconcile=lambda to: None)
-    def send(to: str) -> None:
+    def blocking(to: str) -> None:
         began.append(to)
         release.wait(30)
 
+    async def offloading(to: str) -> None:
+        await offload(blocking, to)
+
+    options = {"name": "send", "approval": False, "timeout": 0.5, "reconcile": lambda to: None}
+    send = tool(**options)(offloading if offload else blocking)
     result = onceward.start(Agent("a", tools=[send]), "Go.", [SEND, "Done."]).result()
     release.set()
     assert len(result.unknown_effects) == len(began) == 1
@@ -286,6 +305,13 @@ def test_after_an_unknown_outcome_the_tool_needs_approval(onceward, same_reply):
     assert "may duplicate" in run.pending()["reason"] and len(keys) == 1
     run.approve()
     assert len(run.result().unknown_effects) == 1 and len(keys) == 2
+
+
+def test_an_approval_from_before_an_unknown_outcome_is_asked_for_again(onceward):
+    agent, keys = sender(OSError(), approval=True)
+    run = onceward.start(agent, "Go.", [[SEND, call("send", to="b")], "Done."])
+    assert ["may duplicate" in run.approve()["reason"] for _ in range(2)] == [False, False]
+    assert "may duplicate" in run.pending()["reason"] and len(keys) == 1
 
 
 def test_of_two_identical_writes_in_a_reply_one_runs(onceward):

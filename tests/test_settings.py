@@ -10,7 +10,7 @@ from onceward.core.errors import UsageError
 @pytest.mark.parametrize(
     "text",
     [
-        "ONCEWARD_MODEL=m\nOPENAI_API_KEY=k",
+        "ONCEWARD_MODEL=m\nPASSED_THROUGH\nmy.key=1\nOPENAI_API_KEY=k",
         "\ufeffONCEWARD_MODEL=m\r\nOPENAI_API_KEY=k\r\n",
         "# Mine\n\nexport ONCEWARD_MODEL = \"m\"  # why\n  OPENAI_API_KEY='k' \nONCEWARD_STORE=\n",
     ],

@@ -5,6 +5,7 @@ import re
 import shutil
 from datetime import date
 from decimal import Decimal
+from itertools import pairwise
 
 import pytest
 from aiohttp import web
@@ -178,9 +179,7 @@ def test_a_transcript_is_shrunk_rarely_and_keeps_what_matters(onceward, window, 
     )
     assert sum(len(json.dumps(request)) > 18_000 for request in run.requests) <= 1
     steps = [request["messages"] for request in run.requests if "tools" in request]
-    rewrites = sum(
-        after[: len(before)] != before for before, after in zip(steps, steps[1:], strict=False)
-    )
+    rewrites = sum(after[: len(before)] != before for before, after in pairwise(steps))
     assert 1 < rewrites < 25
     stub = next(
         m["content"] for r in steps for m in r if (m["content"] or "").startswith("[Stored")
@@ -189,6 +188,13 @@ def test_a_transcript_is_shrunk_rarely_and_keeps_what_matters(onceward, window, 
         history(run).events[0].workflow_execution_started_event_attributes.first_execution_run_id
     )
     assert onceward.wait(Store("results", None).get(scope, stored_id(stub))).startswith("page 1 x")
+
+
+def test_shrinking_goes_on_without_a_store(onceward, tmp_path):
+    (tmp_path / "results").write_text("a file in the way")
+    agent = Agent("a", tools=[page, pay], limits=Limits(max_steps=100))
+    run = onceward.start(agent, "Go.", long_task(12, limit=9000))
+    assert run.result().answer == "Done." and "[The rest is lost.]" in observations(run)
 
 
 def test_a_request_that_can_never_fit_fails_with_the_cause(onceward):

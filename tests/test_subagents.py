@@ -4,7 +4,7 @@ import pytest
 
 from onceward import Agent, Limits, ToolContext, tool
 from onceward.testing import call
-from tests.support import eventually, observations, outcomes, reset_scenario, signal
+from tests.support import eventually, handle, observations, outcomes, reset_scenario, signal
 
 ASK = call("helper", request="Do it.")
 
@@ -105,6 +105,16 @@ def test_a_reset_of_the_parent_does_not_repeat_its_write(onceward, family, sent)
     )
     onceward.wait(run.run.result())
     assert "reset" in reset_scenario(run, 1).pending()["reason"] and len(sent) == 1
+
+
+def test_a_parent_terminated_in_mid_delegation_does_not_repeat_its_write(onceward, family, sent):
+    run = onceward.start(
+        family(), "Go.", {"boss": [ASK, ASK, "."], "helper": [call("mail", to="slow"), "."]}
+    )
+    eventually(lambda: sent)
+    onceward.wait(handle(run).terminate())
+    run.send("Again.")
+    assert "may duplicate" in run.pending()["reason"] and len(sent) == 1
 
 
 def test_depth_is_bounded(onceward):

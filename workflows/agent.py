@@ -100,9 +100,9 @@ class AgentWorkflow:
         return self.conversation.approvals.ruling(approval_id)
 
     @workflow.query(name=names.RECEIPT_QUERY)
-    def receipt(self, message_id: str) -> bool:
-        return self.conversation.state.has_message(message_id)
+    def receipt(self, message_id: str) -> str | None:
+        return self.conversation.state.receipt(message_id)
 
     @workflow.query(name=names.STATE_QUERY)
     def state(self) -> Json:
-        return self.conversation.state.dump()
+        return self.conversation.saved()

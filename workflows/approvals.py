@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Coroutine
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from temporalio import workflow
@@ -37,6 +37,7 @@ class Approvals:
         self._heading = ""
         self._serial = 0
         self._pending: dict[str, wire.Pending] = {}
+        self._shown: dict[str, str] = {}
         self._answers: dict[str, list[wire.Approve | wire.Reject]] = {}
         self._decided: dict[str, wire.Decision] = {}
         self._problems: dict[str, str] = {}
@@ -55,12 +56,9 @@ class Approvals:
             "problem": self._problems.get(approval_id),
         }
 
-    def details(self) -> str:
-        return approvals.details(self._heading, self.pending(), workflow.info().workflow_id)
-
     def describe(self, heading: str) -> None:
         self._heading = heading
-        workflow.set_current_details(self.details())
+        workflow.set_current_details(approvals.details(heading, self._shown.values()))
 
     def receive(self, answer: wire.Approve | wire.Reject) -> None:
         if answer.id in self._answers:
@@ -104,6 +102,8 @@ class Approvals:
                 await workflow.wait_condition(
                     lambda: bool(answers), timeout=seconds, timeout_summary=summary
                 )
+                if workflow.now() > deadline and not await _was_in_time(answers[0], deadline):
+                    raise TimeoutError
                 judged = await self._judge(answers[0], plan)
                 answer = answers.pop(0)
                 if judged:
@@ -134,15 +134,11 @@ class Approvals:
             "arguments": answer.arguments,
         }
         try:
-            edited: Plan = await workflow.execute_activity(
-                names.REPLAN, request, start_to_close_timeout=MINUTE / 6, retry_policy=HELPER_RETRY
-            )
+            edited: Plan = await _errand(names.REPLAN, request)
             problem = edited.get("problem")
             if not problem and edited["effect"] != plan["effect"]:
                 problem = "the tool's effect class has changed since the call was planned"
         except ActivityError as error:
-            if workflow.cancellation_reason() is not None:
-                raise asyncio.CancelledError from None
             problem = f"the arguments could not be checked: {error.cause}"
         if problem:
             self._problems[answer.id] = problem
@@ -168,8 +164,9 @@ class Approvals:
     def _publish(self, approval_id: str, pending: wire.Pending | None) -> None:
         if pending:
             self._pending[approval_id] = pending
+            self._shown[approval_id] = approvals.markdown(pending, workflow.info().workflow_id)
         else:
-            del self._pending[approval_id]
+            del self._pending[approval_id], self._shown[approval_id]
         self.describe(self._heading)
         indexed = list(self._answers)[:MAX_INDEXED]
         if self._state.policy and self._state.policy["indexed"] and indexed != self._indexed:
@@ -184,7 +181,7 @@ class Approvals:
     async def _notify(self, waiting: wire.Waiting) -> None:
         await workflow.execute_activity(
             names.NOTIFY,
-            {"caller": self._state.caller, "waiting": waiting},
+            {"agent": self._state.caller["agent"], "waiting": waiting},
             start_to_close_timeout=MINUTE / 2,
             retry_policy=NOTIFY_RETRY,
         )
@@ -204,3 +201,25 @@ class Approvals:
         task = asyncio.create_task(attempt())
         self._background.add(task)
         task.add_done_callback(self._background.discard)
+
+
+async def _was_in_time(answer: wire.Approve | wire.Reject, deadline: datetime) -> bool:
+    """After time without a worker, a signal and the deadline arrive together, in no order."""
+    if isinstance(answer, wire.Reject):
+        return True
+    try:
+        request = {"approve": answer.model_dump(), "deadline": deadline.timestamp()}
+        return bool(await _errand(names.CHECK_DEADLINE, request))
+    except ActivityError:
+        return False
+
+
+async def _errand(name: str, request: object) -> Any:
+    try:
+        return await workflow.execute_activity(
+            name, request, start_to_close_timeout=MINUTE / 6, retry_policy=HELPER_RETRY
+        )
+    except ActivityError:
+        if workflow.cancellation_reason() is not None:
+            raise asyncio.CancelledError from None
+        raise

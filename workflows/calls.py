@@ -24,6 +24,8 @@ TWIN = observation(
     "skipped", "Not run: this reply has an identical call, and only one of them runs."
 )
 
+Answered = tuple[wire.Decision, Plan, effects.Clearance]
+
 
 class Step:
     def __init__(self, conversation: Conversation, plans: list[Plan]) -> None:
@@ -33,7 +35,7 @@ class Step:
         self.inline = sizes.inline_limit(len(plans), self.state.room)
         # The model chose these calls before it could see any of their results.
         self.tainted = self.state.ledger.untrusted and conversation.policy["guard_untrusted"]
-        self.asking: dict[int, asyncio.Task[tuple[wire.Decision, Plan, str]]] = {}
+        self.asking: dict[int, asyncio.Task[Answered]] = {}
         self.written: set[str] = set()
         self.slots = asyncio.Semaphore(MAX_PARALLEL)
 
@@ -84,32 +86,34 @@ class Step:
         return None
 
     def _ask(self, position: int, plan: Plan, reason: str) -> None:
-        async def ask() -> tuple[wire.Decision, Plan, str]:
+        async def ask() -> Answered:
             run = self.state.run
-            return *await self.conversation.approvals.ask(self._id(position), plan, reason), run
+            decision, decided = await self.conversation.approvals.ask(
+                self._id(position), plan, reason
+            )
+            return decision, decided, effects.Clearance(run, reason)
 
         self.asking[position] = asyncio.create_task(ask())
 
     async def _settle(self, position: int) -> None:
         plan, ledger = self.plans[position], self.state.ledger
         ids = (f"{self._id(position)}.{attempt}" for attempt in itertools.count(1))
-        cleared_in: str | None = None
+        clearance: effects.Clearance | None = None
         edited = False
         while True:
             if position not in self.asking:
                 # An earlier call of this reply may have ended unknown, or have met a reset.
                 reason = effects.approval_reason(plan, ledger, self.tainted)
-                stale = cleared_in != self.state.run and ledger.needs_fresh_approval(plan)
-                if reason and (cleared_in is None or stale):
+                if not effects.covers(clearance, reason, self.state.run):
                     self._ask(position, plan, reason)
             if position in self.asking:
-                decision, plan, cleared_in = await asyncio.shield(self.asking[position])
+                decision, plan, clearance = await asyncio.shield(self.asking[position])
                 del self.asking[position]
                 if decision["verdict"] != "approved":
                     return self._finish(position, self._denied(plan, decision))
                 edited = edited or "edit" in decision
                 continue
-            reply = await self._run(position, plan, ids)
+            reply = await self._run(position, plan, ids, clearance.run if clearance else None)
             if reply["message"]["outcome"] != "reset":
                 if edited:
                     reply = {"message": approvals.after_edit(plan, reply["message"])}
@@ -117,14 +121,16 @@ class Step:
 
     def _denied(self, plan: Plan, decision: wire.Decision) -> ToolReply:
         message, ledger = approvals.refusal(decision), self.state.ledger
-        if ledger.needs_fresh_approval(plan) and "subagent" not in plan:
+        if ledger.replaying and ledger.needs_fresh_approval(plan) and "subagent" not in plan:
             ledger.begin(plan)
             ledger.settle("unknown")
             cause = f"{message['content']} But it may have run before the run was reset"
             message = {**effects.unknown(cause), "write": True}
         return {"message": message}
 
-    async def _run(self, position: int, plan: Plan, ids: Iterator[str]) -> ToolReply:
+    async def _run(
+        self, position: int, plan: Plan, ids: Iterator[str], approved_in: str | None
+    ) -> ToolReply:
         state, ledger = self.state, self.state.ledger
         if refusal := self._refusal(plan, self.written) or await self.conversation.throttle.wait():
             return {"message": refusal}
@@ -133,7 +139,10 @@ class Step:
             siblings = sum("subagent" in other for other in self.plans)
             shares = siblings if plan["effect"] == "read" else 1
             self._hold(position, plan)
-            return await delegate(self.conversation, plan, self._id(position), shares, self.inline)
+            async with self.slots:
+                return await delegate(
+                    self.conversation, plan, self._id(position), shares, self.inline
+                )
         is_read = plan["effect"] == "read"
         key = digest(ledger.scope, state.run, self._id(position)) if is_read else ledger.key(plan)
         request: ToolRequest = {
@@ -148,7 +157,7 @@ class Step:
         self._hold(position, plan)
         ledger.begin(plan)
         try:
-            reply = await write(self.conversation, request, ids)
+            reply = await write(self.conversation, request, ids, approved_in)
         except asyncio.CancelledError:
             ledger.settle("unknown")
             self._finish(position, {"message": state.transcript[self.first + position]})

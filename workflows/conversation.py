@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
@@ -15,7 +15,7 @@ from onceward.core.effects import Ledger
 from onceward.core.errors import UsageError
 from onceward.core.payloads import Policy
 from onceward.core.state import State
-from onceward.core.text import code_span
+from onceward.core.text import Json, code_span
 from onceward.core.transcript import Transcript
 from onceward.workflows.approvals import Approvals, record
 from onceward.workflows.inputs import decoded, initial_state
@@ -32,8 +32,9 @@ class Conversation:
         except UsageError as error:  # The run fails once it starts, and still answers queries.
             scope = workflow.info().first_execution_run_id
             self.state, self.bad_input = State({"scope": scope}, Ledger(scope), scope), str(error)
-        soon = asyncio.get_running_loop().call_soon  # The callback itself runs outside the loop.
-        workflow.register_random_seed_callback(cast(Any, partial(soon, self._rewound)))
+        # The callback itself runs outside the workflow's event loop.
+        soon: Callable[..., Any] = asyncio.get_running_loop().call_soon
+        workflow.register_random_seed_callback(partial(soon, self._rewound))
         self.claims: set[str] = set()
         self.transcript = Transcript(self.state.transcript)
         self.approvals = Approvals(self.state)
@@ -108,6 +109,8 @@ class Conversation:
     def finish_turn(self, ending: wire.Ending, answer: str) -> None:
         state, message_id = self.state, self.turn.message_id
         self.result, state.turn = state.result(ending, answer), None
+        if not (state.inbox or state.depth):  # A reset delivers all old messages again at once.
+            state.ledger.replaying = False
         if state.chat or state.inbox or message_id:
             record({"kind": "answer", "message_id": message_id, **self.result}, keep=False)
 
@@ -120,6 +123,11 @@ class Conversation:
 
     def abort(self, error: asyncio.CancelledError | ApplicationError) -> Any:
         self.closed = True
+        if self.state.inbox and not self.state.depth and isinstance(error, ApplicationError):
+            kept = (
+                f"{len(self.state.inbox)} queued message(s) are kept for the next `onceward send`."
+            )
+            raise ApplicationError(f"{error.message} {kept}", type=error.type)
         if not self.state.depth:
             raise error
         # A sub-agent always returns, because its parent needs the ledger.
@@ -127,8 +135,11 @@ class Conversation:
         self.result = self.state.result("limit_reached", reason)
         return {**self.close(), "status": "failed"}
 
+    def saved(self) -> Json:
+        return {**self.state.dump(), "run": self.current_run()}
+
     def continue_as_new(self) -> NoReturn:
-        workflow.continue_as_new({"resume": self.state.dump()})
+        workflow.continue_as_new({"resume": self.saved()})
 
     def receive(self, signal: str, raw: Sequence[Any]) -> None:
         try:
@@ -139,7 +150,7 @@ class Conversation:
                 case "reject":
                     self.approvals.receive(wire.parse(wire.Reject, *values))
                 case "message":
-                    self.state.enqueue(wire.parse(wire.Send, *values))
+                    self.state.enqueue(wire.parse(wire.Send, *values), self.current_run())
                 case "end" if all(value in (None, "", {}) for value in values):
                     self.state.ended = True
                 case "end":

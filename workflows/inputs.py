@@ -50,4 +50,5 @@ def initial_state(raw: Sequence[Any]) -> State:
     handed_over_by = info.continued_run_id or (info.parent.run_id if info.parent else state.run)
     state.seen_in(handed_over_by, workflow.time())
     state.run = run
+    state.receipts = [(message, taken_in or run) for message, taken_in in state.receipts]
     return state

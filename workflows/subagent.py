@@ -30,7 +30,7 @@ async def delegate(
     child = State(
         {**state.caller, "agent": plan["subagent"]},
         replace(ledger) if writes else Ledger(ledger.scope, untrusted=ledger.untrusted),
-        state.run,
+        conversation.current_run(),
         inbox=[Queued(plan["arguments"]["request"])],
         depth=state.depth + 1,
         read_only=not writes,
@@ -47,9 +47,7 @@ async def delegate(
         conversation.approvals.forget(child_id)
         if not writes:
             return {"message": observation("error", "Error: the sub-agent was stopped.")}
-        # Its record of writes is lost, which leaves the same doubt as a reset.
-        ledger.settle("unknown")
-        ledger.reset_at = workflow.time()
+        ledger.abandon(workflow.time())
         return {"message": {**effects.unknown("the sub-agent was stopped"), "write": True}}
     conversation.approvals.forget(child_id)
     state.charge(result["usage"], result["usage"]["steps"])

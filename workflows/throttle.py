@@ -12,6 +12,9 @@ from onceward.core.messages import Message, observation
 from onceward.core.payloads import Reservation
 from onceward.core.state import State
 
+# Bounded, or workers that are always late would never start the call.
+MAX_BOOKINGS = 2
+
 
 class Throttle:
     def __init__(self, state: State) -> None:
@@ -30,7 +33,9 @@ class Throttle:
         """Return when one call may start, or with the reason why it may not."""
         user, policy = self._state.caller.get("user"), self._state.policy
         per_minute = policy["user_calls_per_minute"] if policy else None
-        while user and per_minute:
+        if not (user and per_minute):
+            return None
+        for _ in range(MAX_BOOKINGS):
             if self._booking is None:
                 self._booking, self._joined = asyncio.create_task(self._book(user, per_minute)), 0
             place, self._joined = self._joined, self._joined + 1

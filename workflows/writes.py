@@ -11,16 +11,24 @@ from onceward.workflows.conversation import Conversation
 from onceward.workflows.dispatch import dispatch, look_up
 
 
-async def write(conversation: Conversation, request: ToolRequest, ids: Iterator[str]) -> ToolReply:
+async def write(
+    conversation: Conversation, request: ToolRequest, ids: Iterator[str], approved_in: str | None
+) -> ToolReply:
     """The outcome is "reset" if the call did not run and needs a fresh approval."""
     plan, state, ledger = request["plan"], conversation.state, conversation.state.ledger
     timeout, reruns = effects.attempt_timeout(plan), 0
     check_first = plan["effect"] == "once" and "reconcile" in plan
     for _ in range(effects.MAX_DISPATCHES):
+        # A reset can fall into any wait, so these checks come last before the dispatch.
+        if ledger.needs_fresh_approval(plan) and approved_in != state.run:
+            return {"message": observation("reset", "")}
         if check_first and ledger.reset_at is not None:
+            asked_in = state.run
             reply = await _reconcile(request, ids, ledger.reset_at + timeout)
             if reply["message"]["outcome"] != "absent":
                 return reply
+            if asked_in != state.run:
+                continue
         if _cancelled():
             return {"message": observation("cancelled", "Not run: the run was cancelled.")}
         request = {**request, "run": conversation.current_run()}
@@ -32,8 +40,6 @@ async def write(conversation: Conversation, request: ToolRequest, ids: Iterator[
                 continue
             case "reset":
                 state.seen_in(reply["run"], workflow.time())
-                if ledger.needs_fresh_approval(plan):
-                    return reply
             case "unknown" if "reconcile" in plan:
                 deadline = workflow.time() + reply.get("remaining", 0)
                 found = await _reconcile(request, ids, None if "running" in reply else deadline)

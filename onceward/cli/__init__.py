@@ -23,7 +23,10 @@ def main(argv: list[str] | None = None) -> NoReturn:
     loop = asyncio if sys.platform == "win32" else import_module("uvloop")
     try:
         command = getattr(import_module(f"onceward.cli.{args.module}"), args.function)
-        sys.exit(loop.run(command(args, settings.load())) or 0)
+        configured = settings.load()
+        if "app" in args and (app := args.app or configured.app):
+            import_module("onceward.cli.app").load(app)  # It may run an event loop of its own.
+        sys.exit(loop.run(command(args, configured)) or 0)
     except OncewardError as error:
         say(f"onceward: {' '.join(str(error).split())}")
         sys.exit(WRONG_USAGE if isinstance(error, UsageError) else FAILED)

@@ -2,9 +2,12 @@
 
 import contextlib
 import importlib
+import importlib.util
 import sys
 import traceback
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from onceward import redaction, tools
@@ -20,17 +23,29 @@ def default_assistant() -> Agent:
     return Agent("assistant", instructions=instructions, tools=offered)
 
 
+def _import(source: str) -> ModuleType:
+    path = Path(source).resolve()
+    sys.path.insert(0, str(path.parent if source.endswith(".py") else Path.cwd()))
+    if not source.endswith(".py"):
+        return importlib.import_module(source)
+    # By path, because a module of that name may be loaded already.
+    name = f"{path.stem}_app" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@cache
 def load(app: str | None) -> list[Agent]:
     if not app:
         return [default_assistant()]
     source, _, name = app.rpartition(":")
     if not (source and name):
         raise UsageError(f"--app must be MODULE:NAME, such as myapp:agent, not {app}.")
-    path = Path(source)
-    folder, module_name = (path.parent, path.stem) if path.suffix == ".py" else (Path(), source)
-    sys.path.insert(0, str(folder.resolve()))
     try:
-        module = importlib.import_module(module_name)
+        module = _import(source)
     except UsageError:
         raise
     except Exception as error:

@@ -1,7 +1,6 @@
 """Showing a run live, and asking for its approvals at a terminal."""
 
 import asyncio
-import contextlib
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -28,12 +27,7 @@ class Watcher:
     async def until_answer(self, run: Run) -> Result:
         asker = asyncio.create_task(self._ask_each())
         try:
-            async with contextlib.aclosing(run.events()) as events:
-                async for event in events:
-                    if result := run.answer_in(event):
-                        return result
-                    self.show(event)
-            return await run.result()
+            return await run.answer(self.show)
         finally:
             asker.cancel()
             self._end_line()

@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -64,23 +64,24 @@ class Run:
         """What happens from this handle's message on, until the run closes."""
         return live.follow(self.temporal, self.id, *self._since)
 
-    def answer_in(self, event: Event) -> Result | None:
-        mine = event.kind == "answer" and self.message_id in (None, event.data["message_id"])
-        return self._typed(event.data) if mine else None
-
     async def from_now(self) -> "Run":
         """A handle whose events, and answer, are those still to come."""
         with rpc.about(self.id):
             now = await self.temporal.get_workflow_handle(self.id).describe()
         return replace(self, message_id=None, _since=(now.run_id, now.history_length))
 
-    async def answer(self) -> Result:
+    async def answer(self, on_event: Callable[[Event], None] | None = None) -> Result:
         """Wait for the answer to this handle's message. In a chat, the run stays open."""
         async with contextlib.aclosing(self.events()) as events:
             async for event in events:
-                if result := self.answer_in(event):
-                    return result
-        return await self.result()
+                if event.kind == "answer" and self.message_id in (None, event.data["message_id"]):
+                    return self._typed(event.data)
+                if on_event:
+                    on_event(event)
+        result = await self.result()
+        if self.message_id:  # That result is another message's.
+            raise RunFailed(f"Run {self.id} took the message, and closed without answering it.")
+        return result
 
     async def status(self) -> wire.Status:
         """The `status` query, with what only the server knows: retries, and how a run ended."""
@@ -112,7 +113,7 @@ class Run:
     async def send(self, text: str, *, id: str | None = None) -> "Run":
         """Queue a message, reopening the run if it has closed. Resending an `id` is safe."""
         message = wire.check(wire.Send, text=text, id=id or uuid.uuid4().hex)
-        since = await sending.send(self.temporal, self.id, message)
+        since = await sending.send(self.temporal, self.id, message, may_be_known=id is not None)
         return replace(self, message_id=message.id, _since=since)
 
     async def end(self) -> None:

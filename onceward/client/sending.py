@@ -1,5 +1,6 @@
 """Delivering a message exactly once, whether the run is open, closing or closed."""
 
+import contextlib
 import time
 
 from temporalio.api.common.v1 import Payloads, WorkflowType
@@ -18,15 +19,21 @@ from onceward.core.text import code_span, digest
 MAX_TRIES = 20
 
 
-async def send(client: Client, workflow_id: str, message: wire.Send) -> tuple[str, int]:
+async def send(
+    client: Client, workflow_id: str, message: wire.Send, may_be_known: bool
+) -> tuple[str, int]:
     """Returns an execution and an event id, after which the answer will come."""
     latest = client.get_workflow_handle(workflow_id)
-    mark: tuple[str, int] | None = None
     for _ in range(MAX_TRIES):
         with rpc.about(workflow_id):
             now = await latest.describe()
         handle = client.get_workflow_handle(workflow_id, run_id=now.run_id)
         if now.status == WorkflowExecutionStatus.RUNNING:
+            with contextlib.suppress(rpc.NoWorker):
+                if may_be_known and (
+                    run_id := await rpc.query(handle, names.RECEIPT_QUERY, message.id)
+                ):
+                    return run_id, 0
             try:
                 await handle.signal("message", message.model_dump())
             except RPCError as error:
@@ -39,23 +46,23 @@ async def send(client: Client, workflow_id: str, message: wire.Send) -> tuple[st
                 queued = True  # The server has it, and the run will.
             if not queued:
                 raise OncewardError("The run has too many messages waiting. Send it later.")
-            return mark or (now.run_id, now.history_length)
+            return now.run_id, now.history_length
         state = State.load(await rpc.query(handle, names.STATE_QUERY))
-        if state.has_message(message.id or ""):
-            return mark or (now.run_id, 0)
+        if run_id := state.receipt(message.id or ""):
+            return run_id, 0
         if state.depth:
             raise OncewardError(f"{workflow_id} is a sub-agent. Send the message to its parent.")
         state.reopen(now.run_id, time.time())
-        state.enqueue(message)
+        state.enqueue(message, run="")  # The new run fills its id in.
         # Another sender may be first, so the next round checks that the message is in.
-        if run_id := await _reopen(client, now, state, message.text):
-            mark = (run_id, 0)
+        await _reopen(client, now, state, message.text)
+        may_be_known = True
     raise OncewardError(f"The message could not be delivered to {workflow_id}.")
 
 
 async def _reopen(
     client: Client, closed: WorkflowExecutionDescription, state: State, text: str
-) -> str | None:
+) -> None:
     encode = client.data_converter.encode
     request = StartWorkflowExecutionRequest(
         namespace=client.namespace,
@@ -70,8 +77,7 @@ async def _reopen(
         user_metadata=UserMetadata(summary=(await encode([code_span(text, 190)]))[0]),
     )
     try:
-        return (await client.workflow_service.start_workflow_execution(request, retry=True)).run_id
+        await client.workflow_service.start_workflow_execution(request, retry=True)
     except RPCError as error:
         if error.status != RPCStatusCode.ALREADY_EXISTS:
             raise
-        return None

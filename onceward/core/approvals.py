@@ -1,6 +1,7 @@
 """How a request for approval is named, shown and answered."""
 
 import json
+from collections.abc import Iterable
 
 from onceward.core.messages import Message, observation
 from onceward.core.payloads import Plan
@@ -52,21 +53,26 @@ def after_edit(plan: Plan, result: Message) -> Message:
     return {**result, "content": content}
 
 
-def details(heading: str, pending: list[Pending], workflow_id: str) -> str:
-    """Markdown for the Temporal UI."""
+def markdown(call: Pending, workflow_id: str) -> str:
+    """For the Temporal UI. Arguments are shown whole or not at all."""
+    if size_of(call["arguments"]) > MAX_DETAILS // 2:
+        return "**Waiting for approval:** a call too long to show: `onceward approvals`"
+    signal = (
+        f"temporal workflow signal -w {shell_word(workflow_id)} --name approve "
+        f"--input {shell_word(json.dumps(call['id']))}"
+    )
+    return (
+        f"**Waiting for approval:** {code_span(call['tool'] + ' ' + show(call['arguments']))}"
+        f"\n\n{code_span(call['reason'])} Expires {call['deadline']}."
+        f"\n\n`onceward approve {call['id']}` or {code_span(signal)}"
+    )
+
+
+def details(heading: str, calls: Iterable[str]) -> str:
     parts, space = [heading], MAX_DETAILS
-    for count, call in enumerate(pending):
-        signal = (
-            f"temporal workflow signal -w {shell_word(workflow_id)} --name approve "
-            f"--input {shell_word(json.dumps(call['id']))}"
-        )
-        part = (
-            f"**Waiting for approval:** {code_span(call['tool'] + ' ' + show(call['arguments']))}"
-            f"\n\n{code_span(call['reason'])} Expires {call['deadline']}."
-            f"\n\n`onceward approve {call['id']}` or {code_span(signal)}"
-        )
-        if (space := space - size_of(part)) < 0:
-            parts.append(f"{len(pending) - count} more, too long to show: `onceward approvals`")
+    for call in calls:
+        if (space := space - len(call)) < 0:
+            parts.append("More are waiting: `onceward approvals`")
             break
-        parts.append(part)
+        parts.append(call)
     return "\n\n".join(parts)

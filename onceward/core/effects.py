@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from typing_extensions import TypedDict
 
@@ -19,6 +19,9 @@ MAX_RERUNS = 2
 MAX_DISPATCHES = 8
 MAX_COUNTERS = 2000
 
+AFTER_UNKNOWN = "An earlier call of this tool has an unknown outcome: this may duplicate it."
+AFTER_RESET = "The run was reset, or lost a sub-agent: this may duplicate an earlier call."
+
 Failure = Literal["timeout", "clean", "cancelled", "other"]
 
 
@@ -32,6 +35,7 @@ class Write(TypedDict):
     effect: UnknownEffect
     fingerprint: str
     idempotent: bool
+    delegated: bool
 
 
 @dataclass
@@ -46,6 +50,17 @@ class Ledger:
     in_flight: Write | None = None
     untrusted: bool = False
     reset_at: float | None = None
+    replaying: bool = False  # Working on messages that were worked on before the reset.
+
+    def lose_track(self, now: float) -> None:
+        """Writes may have happened that this ledger has no record of."""
+        self.reset_at, self.replaying = now, True
+
+    def abandon(self, now: float) -> None:
+        """The write in flight, if there is one, will never report."""
+        if self.in_flight and self.in_flight["delegated"]:
+            self.lose_track(now)
+        self.settle("unknown")
 
     def key(self, plan: Plan) -> str:
         """The same until an identical call has ended with a known outcome."""
@@ -57,7 +72,7 @@ class Ledger:
     def in_doubt(self, plan: Plan) -> bool:
         """Whether an earlier attempt under this call's key may have taken effect."""
         return plan["effect"] == "idempotent" and (
-            plan["fingerprint"] in self.open_keys or self.reset_at is not None
+            plan["fingerprint"] in self.open_keys or self.replaying
         )
 
     def may_duplicate(self, plan: Plan) -> bool:
@@ -85,6 +100,7 @@ class Ledger:
             },
             "fingerprint": plan["fingerprint"],
             "idempotent": plan["effect"] == "idempotent",
+            "delegated": "subagent" in plan,
         }
 
     def settle(self, outcome: Outcome) -> None:
@@ -117,11 +133,9 @@ def approval_reason(plan: Plan, ledger: Ledger, tainted: bool) -> str:
         return " ".join(reasons)
     is_write = plan["effect"] != "read"
     if is_write and ledger.may_duplicate(plan):
-        reasons.append(
-            "An earlier call of this tool has an unknown outcome: this may duplicate it."
-        )
+        reasons.append(AFTER_UNKNOWN)
     if ledger.needs_fresh_approval(plan):
-        reasons.append("The run was reset: this may duplicate a call made before the reset.")
+        reasons.append(AFTER_RESET)
     if tainted and is_write:
         reasons.append("The model has read untrusted content.")
     if reasons and is_write and plan["fingerprint"] in ledger.counts:
@@ -129,6 +143,22 @@ def approval_reason(plan: Plan, ledger: Ledger, tainted: bool) -> str:
     if tainted and "unseen_url" in plan:
         reasons.append("The model has read untrusted content, and made this URL up.")
     return " ".join(reasons)
+
+
+class Clearance(NamedTuple):
+    """An approval: the run in which it was asked for, and what the approver was told."""
+
+    run: str
+    reason: str
+
+
+def covers(clearance: Clearance | None, reason: str, run: str) -> bool:
+    """An approval stands unless a new risk of a duplicate has arisen since it was asked for."""
+    if clearance is None:
+        return not reason
+    if AFTER_RESET in reason and clearance.run != run:
+        return False
+    return AFTER_UNKNOWN not in reason or AFTER_UNKNOWN in clearance.reason
 
 
 def batches(plans: list[Plan]) -> list[list[int]]:

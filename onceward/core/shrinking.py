@@ -33,10 +33,16 @@ def results_to_stub(transcript: list[Message], room: int) -> list[int]:
     ]
 
 
-def stub(result: Message, stored_id: str) -> Message:
+def _pointing(message: Message, stored_id: str | None) -> Message:
+    if not stored_id:
+        return {**message, "content": f"{message['content']} [The rest is lost.]".lstrip()}
     pointer = f'[Stored: {names.READ_RESULT}(id="{stored_id}")]'
+    return {**message, "content": f"{message['content']} {pointer}".lstrip(), "stored": stored_id}
+
+
+def stub(result: Message, stored_id: str | None) -> Message:
     start = "" if result.get("outcome") == "ok" and "write" not in result else result["content"]
-    return {**result, "content": f"{head(start, 200)} {pointer}".lstrip(), "stored": stored_id}
+    return _pointing({**result, "content": head(start, 200)}, stored_id)
 
 
 def cut_for_summary(transcript: list[Message], room: int) -> int:
@@ -63,7 +69,7 @@ def second_half(messages: list[Message]) -> list[Message]:
 
 
 def summarised(
-    transcript: list[Message], cut: int, summary: str, archive_id: str, room: int
+    transcript: list[Message], cut: int, summary: str, archive_id: str | None, room: int
 ) -> list[Message]:
     """Replace the first `cut` messages, but for the current request, with a summary."""
     writes: list[str] = []
@@ -71,26 +77,23 @@ def summarised(
         writes += message.get("writes", [])
         if call and "write" in message:
             writes.append(describe(call["name"], call["arguments"], message))
-    parts = [
-        head(summary, room // 8),
-        f'The messages behind this summary: {names.READ_RESULT}(id="{archive_id}").',
-    ]
+    parts = [head(summary, room // 8)]
     kept: list[str] = []
     space = max(room // 10, 1500)
     for line in reversed(writes):
         if (space := space - size_of(line)) < 0:
-            parts.append("Older writes are listed only there.")
+            parts.append("Older writes are listed only in the stored messages.")
             break
         kept.append(line)
     kept.reverse()
     if kept:
         parts.append("\n".join(["Writes already made, which I must not repeat:", *kept]))
     # The summary is the assistant's: it derives from tool output, which is no user's word.
-    content = "\n\n".join(parts)
+    content = "\n\n".join([*parts, "The messages behind this summary:"])
     request = current_request(transcript)
     return [
         note("Summarise our conversation, with any work already done on my next request."),
-        {"role": "assistant", "content": content, "writes": kept, "stored": archive_id},
+        _pointing({"role": "assistant", "content": content, "writes": kept}, archive_id),
         *([transcript[request]] if request < cut else []),
         *transcript[cut:],
     ]

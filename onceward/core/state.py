@@ -14,7 +14,7 @@ from onceward.core.messages import Message
 from onceward.core.payloads import Caller, Policy, Spend
 from onceward.core.text import Json, clip, digest, explain, size_of, wellformed
 
-REMEMBERED_MESSAGE_IDS = 2000
+REMEMBERED_MESSAGE_IDS = 1000
 REMEMBERED_IGNORED = 20
 MAX_SUBAGENT_DEPTH = 4
 
@@ -38,7 +38,9 @@ class State:
     has_stored: bool = False
     room: int = sizes.TRANSCRIPT
     inbox: list[Queued] = field(default_factory=list)
-    message_ids: list[str] = field(default_factory=list)
+    receipts: list[tuple[str, str]] = field(
+        default_factory=list
+    )  # A message id's digest, and its run.
     ignored: list[wire.Ignored] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     turn: Turn | None = None
@@ -65,19 +67,20 @@ class State:
     def dump(self) -> Json:
         return cast(Json, _adapter().dump_python(self))
 
-    def has_message(self, message_id: str) -> bool:
-        return digest(message_id, length=16) in self.message_ids
+    def receipt(self, message_id: str) -> str | None:
+        """The run that took the message."""
+        return dict(self.receipts).get(digest(message_id, length=16))
 
-    def enqueue(self, message: wire.Send) -> None:
-        if message.id and self.has_message(message.id):
+    def enqueue(self, message: wire.Send, run: str) -> None:
+        if message.id and self.receipt(message.id) is not None:
             return
         queued = sum(size_of(waiting.text) + 250 for waiting in self.inbox)
         if queued + size_of(message.text) > sizes.INBOX:
             raise UsageError(f"over {sizes.INBOX:,} bytes of messages are waiting; send it later")
         self.inbox.append(Queued(message.text, message.id))
         if message.id:
-            self.message_ids.append(digest(message.id, length=16))
-            del self.message_ids[:-REMEMBERED_MESSAGE_IDS]
+            self.receipts.append((digest(message.id, length=16), run))
+            del self.receipts[:-REMEMBERED_MESSAGE_IDS]
 
     def ignore(self, signal: str, reason: str) -> None:
         self.ignored.append({"signal": clip(signal, 80), "reason": clip(wellformed(reason), 700)})
@@ -95,7 +98,8 @@ class State:
     def seen_in(self, run: str, now: float) -> None:
         """A run id that the state did not start in means that history was rewound."""
         if run != self.run:
-            self.run, self.ledger.reset_at = run, now
+            self.run = run
+            self.ledger.lose_track(now)
 
     def totals(self) -> wire.UsageTotals:
         return cast(wire.UsageTotals, dict(vars(self.usage)))
@@ -112,7 +116,7 @@ class State:
     def reopen(self, closed_run: str, now: float) -> None:
         """Make the state of a closed run fit to go on from, however that run ended."""
         self.seen_in(closed_run, now)
-        self.ledger.settle("unknown")
+        self.ledger.abandon(now)
         self.turn, self.ended = None, False
 
 

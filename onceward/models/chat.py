@@ -63,7 +63,7 @@ class _PartialCall:
         if name == self.name and not arguments.lstrip().startswith("{"):
             return False
         try:
-            json.loads("".join(self.pieces))
+            json.loads("".join(self.pieces) or ("" if name == self.name else "{}"))
         except ValueError:
             return False
         return True
@@ -130,6 +130,8 @@ class Reader:
             self._calls.append(call)
         call.id = call.id or call_id
         call.name += name if name != call.name else ""
+        if arguments.strip() and call.pieces == ["{}"]:  # That was only a placeholder.
+            call.pieces.clear()
         call.pieces.append(arguments)
         call.extra |= {
             key: value for key, value in delta.items() if key not in _CALL_FIELDS and value
@@ -140,7 +142,7 @@ class Reader:
             raise ModelError("unavailable", "the stream ended before the reply did")
         if "malformed" in self._finish.lower():
             raise ModelError("malformed", "the tool call was malformed")
-        if self._finish in ("error", "insufficient_system_resource"):
+        if self._finish in ("error", "abort", "network_error", "insufficient_system_resource"):
             raise ModelError("unavailable", f"the reply ended with {self._finish}")
         reply = self._reply
         reply.text = "".join(self._text)

@@ -11,12 +11,13 @@ import aiohttp
 import httpx2
 import openai
 import orjson
+from pydantic import HttpUrl
 
 from onceward import redaction
 from onceward.core.durations import seconds
 from onceward.core.errors import UsageError
 from onceward.core.messages import Message
-from onceward.core.text import Json, digest
+from onceward.core.text import Json, digest, explain
 from onceward.models import chat, responses
 from onceward.models.completion import Completion
 from onceward.models.errors import ModelError, classify
@@ -48,9 +49,11 @@ def _connect(model: Model, pool: httpx2.AsyncClient) -> openai.AsyncOpenAI:
         return model.client.with_options(max_retries=0)
     usual_url = os.environ.get("OPENAI_BASE_URL", "").strip() or OPENAI_URL
     url = model.base_url or usual_url
-    if not url.startswith(("http://", "https://")):
-        source = "base_url" if model.base_url else "OPENAI_BASE_URL"
-        raise UsageError(f"{source} must start with http:// or https://.")
+    for source, given in (("OPENAI_BASE_URL", usual_url), ("base_url", url)):
+        try:
+            HttpUrl(given)
+        except ValueError as error:
+            raise UsageError(f"{source} is wrong: {explain(error)}") from None
     # OPENAI_API_KEY goes only to the server that it was set for.
     is_usual = urlsplit(url).netloc == urlsplit(usual_url).netloc
     variable = model.api_key_env or ("OPENAI_API_KEY" if is_usual else None)

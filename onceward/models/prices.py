@@ -13,8 +13,9 @@ class Tariff:
     def __init__(self, model: Model, base_url: str) -> None:
         self._own = model.price
         self._listed = None
-        # A proxy's URL is in no list, so the name alone is tried next.
-        for url in (base_url, None):
+        # A proxy's URL is in no list, so the name alone is tried next, unless it is a local one.
+        is_local = ":" in model.name or model.name.endswith(".gguf")
+        for url in [base_url] if is_local else [base_url, None]:
             with contextlib.suppress(LookupError):
                 self._listed = get_snapshot().find_provider_model(model.name, None, None, url)
                 break

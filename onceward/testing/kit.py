@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 from anyio.from_thread import BlockingPortal
 from temporalio.client import Client as TemporalClient
 
+from onceward.activities.catalog import with_subagents
 from onceward.agent import Agent, Subagent
 from onceward.client import Client, Result, Run
 from onceward.core import wire
@@ -23,7 +24,7 @@ from onceward.worker import serving
 
 T = TypeVar("T")
 
-PATIENCE = 20.0
+PATIENCE = 60.0
 POLL = 0.02
 
 
@@ -75,7 +76,7 @@ class Kit:
             model = models[original.name].model(price=(1, 1) if priced else None)
             return replace(original, model=model, limits=limits)
 
-        priced = agent.limits.max_cost_usd is not None
+        priced = any(member.limits.max_cost_usd for member in with_subagents([agent]))
         client = self.serve(rebuilt(agent, rehearsal))
         run = self.wait(client.start(prompt, output=agent.output, **options))
         return Scenario(self, client, run, models[agent.name])
@@ -87,18 +88,21 @@ class Kit:
         script: Script | Mapping[str, Script],
         *,
         effects: Callable[[], Sized],
+        timeout: float = 2,  # For writes. The server learns of a crash only when it has passed.
         **options: Any,
     ) -> Result:
         """Crash after each write, and fail if `effects()`, all that has landed, shows a repeat."""
-        crashes = Crashes(effects)
+        crashes = Crashes(effects, timeout)
         scenario = self.start(rebuilt(agent, crashes.inject), prompt, script, **options)
         while (status := scenario.until(lambda s: s["pending"] or s["state"] == "done"))["pending"]:
             # As a careful person would.
             careful = "may duplicate" in status["pending"][0]["reason"]
             scenario.reject() if careful else scenario.approve()
         result = scenario.result()
-        assert crashes.crashed, "the scenario made no write, so nothing was checked"
         assert not crashes.repeated, f"repeated after a crash: {', '.join(crashes.repeated)}"
+        assert crashes.crashed, (
+            f"no write finished within timeout={timeout}, so nothing was checked"
+        )
         return result
 
 

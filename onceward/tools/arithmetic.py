@@ -16,6 +16,7 @@ from onceward.tools.definition import tool
 
 MAX_DIGITS = 1000
 SHOWN_DIGITS = 30
+TRUSTED_DIGITS = 40
 FLOAT_DIGITS = 15
 MAX_OPERATIONS = 500
 _TRAPS = [decimal.Overflow, decimal.Underflow, decimal.InvalidOperation, decimal.DivisionByZero]
@@ -26,13 +27,27 @@ _SPELLINGS = str.maketrans(
     {"^": "**", "\xd7": "*", "\xb7": "*", "\xf7": "/", "\u2212": "-", "\u03c0": "pi", "$": ""}
 )
 # `7 % 3` and `7 % -3` are remainders; `15% * 2` and `15% - 2` are percentages.
-_PERCENT = re.compile(rf"({_NUMBER})\s*%(?=\s*(?:$|[*/),]|[+-]\s))")
-_SHARE_ADDED = re.compile(rf"[\d)]\s*[+-]\s*{_NUMBER}\s*%\s*(?:$|[),]|[+-]\s)")
+_PERCENT = re.compile(rf"({_NUMBER})\s*%(?=\s*(?:$|[*/),+]|-\s|-{_NUMBER}%))")
+# Is `200 + 10%` 220 or 200.1? Is `7%-3` a remainder? With `1 + 10%` both readings agree.
+_AMBIGUOUS_PERCENT = re.compile(
+    rf"(?:[\d.]\d|[02-9)]|\.1)\s*[+-]\s*{_NUMBER}\s*%\s*(?:$|[),+]|-\s)|\d%-(?![\d.]+%)\S"
+)
 _GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
 
 
+def _snapped(value: Decimal) -> Decimal:
+    """Drop rounding noise before it decides anything, or floor(10/3*3) would be 9."""
+    if not decimal.getcontext().flags[decimal.Inexact]:
+        return value
+    return decimal.Context(max(TRUSTED_DIGITS, value.adjusted() + 10)).plus(value)
+
+
+def _add(a: Decimal, b: Decimal) -> Decimal:
+    return Decimal(0) if _snapped(a) == -_snapped(b) else a + b
+
+
 def _floor_divide(a: Decimal, b: Decimal) -> Decimal:
-    return (a / b).to_integral_value(decimal.ROUND_FLOOR)
+    return _snapped(a / b).to_integral_value(decimal.ROUND_FLOOR)
 
 
 def _roughly(function: Callable[..., Decimal]) -> Callable[..., Decimal]:
@@ -54,7 +69,7 @@ def _power(base: Decimal, exponent: Decimal) -> Decimal:
 
 
 def _round(value: Decimal, places: Decimal = Decimal(0)) -> Decimal:
-    return value.quantize(Decimal(1).scaleb(-places), decimal.ROUND_HALF_UP)
+    return _snapped(value).quantize(Decimal(1).scaleb(-places), decimal.ROUND_HALF_UP)
 
 
 @_roughly
@@ -64,11 +79,14 @@ def _log(value: Decimal, base: Decimal | None = None) -> Decimal:
 
 def _in_floats(function: Callable[..., float]) -> Callable[..., Decimal]:
     def apply(*values: Decimal) -> Decimal:
+        if periodic := function in (math.sin, math.cos, math.tan) and abs(values[0]) > 1:
+            if abs(values[0]) > 10**20:
+                raise OverflowError
+            values = (values[0] % (2 * _CONSTANTS["pi"]), *values[1:])
         result = function(*map(float, values))
         if abs(result) > 1e15 and function is math.tan:
             raise ValueError("undefined")
-        # Or sin(pi) would be 1.2e-16.
-        noise = abs(result) < 1e-15 and any(abs(value) > 1 for value in values)
+        noise = periodic and abs(result) < 1e-15  # Or sin(pi) would be 1.2e-16.
         return Decimal(0) if noise else Decimal(f"{result:.{FLOAT_DIGITS}g}")
 
     return apply
@@ -86,12 +104,12 @@ def _in_integers(function: Callable[..., int], limit: int | None = None) -> Call
 
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Decimal]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
+    ast.Add: _add,
+    ast.Sub: lambda a, b: _add(a, -b),
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
     ast.FloorDiv: _floor_divide,
-    ast.Mod: lambda a, b: a - b * _floor_divide(a, b),
+    ast.Mod: lambda a, b: _add(a, -b * _floor_divide(a, b)),
     ast.Pow: _power,
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
@@ -113,8 +131,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "pow": _power,
     "abs": abs,
     "round": _round,
-    "floor": math.floor,
-    "ceil": math.ceil,
+    "floor": lambda value: math.floor(_snapped(value)),
+    "ceil": lambda value: math.ceil(_snapped(value)),
     "min": lambda *values: min(values),
     "max": lambda *values: max(values),
     "sum": lambda *values: sum(values),
@@ -131,7 +149,7 @@ def _as_python(expression: str) -> str:
         text = _GROUPED.sub(lambda number: number[0].replace(",", ""), text)
     elif _GROUPED.search(text):
         raise ToolError("Ambiguous comma. Drop thousands separators, or put a space after commas.")
-    if _SHARE_ADDED.search(text):
+    if _AMBIGUOUS_PERCENT.search(text):
         raise ToolError("Ambiguous percentage. Write 200 + 10% as 200 * (1 + 10/100).")
     text = re.sub(r"(?<![\w.])(\d+)!(?![!=])", r"factorial(\1)", text)
     return _PERCENT.sub(r"(\1/100)", text)
@@ -186,6 +204,8 @@ def calculator(expression: Annotated[str, Field(max_length=2000)]) -> str:
     except ZeroDivisionError:
         raise ToolError("Division by zero.") from None
     except (decimal.Overflow, decimal.Underflow, OverflowError):
-        raise ToolError(f"A number is too large: the limit is {MAX_DIGITS} digits.") from None
+        raise ToolError(
+            f"A number is too large or too small: the limit is {MAX_DIGITS} digits."
+        ) from None
     except (ArithmeticError, ValueError, TypeError):
         raise ToolError("The result is undefined, or a function got the wrong arguments.") from None

@@ -71,7 +71,7 @@ class SQLite:
     def _only_reads(self, action: int, name: str | None, *_: object) -> int:
         allowed = (
             action in self._READS
-            or (action == sqlite3.SQLITE_PRAGMA and name in self._LOOKING_PRAGMAS)
+            or (action == sqlite3.SQLITE_PRAGMA and str(name).lower() in self._LOOKING_PRAGMAS)
             # Opening a virtual table asks for this. The file is read-only all the same.
             or (action == sqlite3.SQLITE_UPDATE and name == "sqlite_master")
         )
@@ -97,7 +97,7 @@ class SQLite:
                 db.commit()
             except (sqlite3.Error, ValueError) as error:
                 raise self._explained(error, bounds) from None  # Closing rolls it back.
-            return {"rows_changed": db.total_changes}
+            return {"rows_changed": db.execute("SELECT changes()").fetchone()[0]}
 
     def _explained(self, error: Exception, bounds: Bounds) -> ToolError:
         hints = {
@@ -122,10 +122,10 @@ class PostgreSQL:
             OR pg_has_role('pg_execute_server_program', 'MEMBER')
         FROM pg_roles WHERE rolname = session_user"""
     # So its statements run as a role that can only read. A statement could undo SET ROLE, but
-    # not from inside a SECURITY DEFINER function.
+    # not from inside a SECURITY DEFINER function. Row security gives an error, not fewer rows.
     _CONFINED = """
         CREATE FUNCTION pg_temp.run(statement text, most int, OUT names text[], OUT cells text)
-        RETURNS SETOF record LANGUAGE plpgsql SECURITY DEFINER AS $$
+        RETURNS SETOF record LANGUAGE plpgsql SECURITY DEFINER SET row_security = off AS $$
         DECLARE found_row record;
         BEGIN
             FOR found_row IN EXECUTE statement LOOP
@@ -169,6 +169,13 @@ class PostgreSQL:
                     values = (json.loads(row[1], parse_float=Decimal) for row in rows)
                     return _table(rows[0][0] if rows else [], values, bounds.rows)
                 cursor = db.cursor()
+                for name in (
+                    "interval",
+                    "date",
+                    "timestamp",
+                    "timestamptz",
+                ):  # Python lacks some values.
+                    cursor.adapters.register_loader(name, self._psycopg.types.string.TextLoader)
                 with closing(cursor.stream(sql)) as stream:
                     table = _table([], stream, bounds.rows)
                     table["columns"] = [column.name for column in cursor.description or []]

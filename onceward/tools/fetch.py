@@ -18,6 +18,7 @@ with warnings.catch_warnings(action="ignore"):  # About SOCKS support, which is 
     trafilatura = require("trafilatura", "web", "fetch_url")
 
 MAX_BYTES = 2_000_000
+MAX_HEADER = 65_536
 SECONDS = 20
 MAX_REDIRECTS = 5
 
@@ -28,8 +29,12 @@ class _NotPublic(Exception):
 
 def _readable(body: bytes, response: aiohttp.ClientResponse) -> str:
     kind = response.content_type
+    try:
+        decoded = body.decode(response.charset or "utf-8", "replace")
+    except LookupError:
+        decoded = body.decode(errors="replace")
     if "html" in kind:
-        page = body.decode(response.get_encoding(), "replace") if response.charset else body
+        page = decoded if response.charset else body  # It may name its own.
         text = trafilatura.extract(
             page,
             url=str(response.url),
@@ -37,9 +42,9 @@ def _readable(body: bytes, response: aiohttp.ClientResponse) -> str:
             favor_recall=True,
             output_format="markdown",
         )
-        return str(text or trafilatura.html2txt(page) or "(The page has no text.)")
+        return str(text or trafilatura.html2txt(page) or decoded[:1000])
     if kind.startswith("text/") or kind.endswith(("json", "xml")):
-        return body.decode(response.get_encoding() if response.charset else "utf-8", "replace")
+        return decoded
     raise ToolError(f"The page is {kind}, not text.")
 
 
@@ -61,7 +66,9 @@ def fetcher(may_connect: Callable[[str], bool], seconds: float = SECONDS) -> Too
         body = bytearray()
         try:
             async with (
-                aiohttp.ClientSession(connector=connector) as session,
+                aiohttp.ClientSession(
+                    connector=connector, max_field_size=MAX_HEADER, max_line_size=MAX_HEADER
+                ) as session,
                 asyncio.timeout(seconds),
             ):
                 if URL(url).scheme not in ("http", "https"):

@@ -1,5 +1,7 @@
 """`run_python`: a subset of Python in pydantic-monty, which has no way to reach the host."""
 
+import ast
+
 import pydantic_monty as monty
 
 from onceward.core.errors import ToolError
@@ -8,6 +10,20 @@ from onceward.tools.definition import tool
 SECONDS = 10
 MEMORY_BYTES = 256_000_000
 OUTPUT_BYTES = 100_000
+
+
+def _printing_its_value(code: str) -> str:
+    """Printed in the sandbox, where the limits hold: a small value can have a huge text."""
+    try:
+        last = ast.parse(code).body[-1]
+    except (SyntaxError, ValueError, IndexError, RecursionError, MemoryError):
+        return code
+    if not isinstance(last, ast.Expr):
+        return code
+    *before, line = code.encode().splitlines(keepends=True)[: last.lineno]
+    start = b"".join([*before, line[: last.col_offset]]).decode()
+    expression = ast.get_source_segment(code, last)
+    return f"{start}_value = ({expression})\nif _value is not None:\n    print(_value)"
 
 
 @tool(effect="read", timeout=SECONDS + 10)
@@ -29,12 +45,7 @@ async def run_python(code: str) -> str:
             monty.AsyncMonty(max_processes=1) as pool,
             pool.checkout(limits=limits) as session,
         ):
-            value = await session.feed_run(code, print_callback=printed)
-            if value is not None:
-                # Inside the sandbox, where the limits hold: a small value can have a huge text.
-                await session.feed_run(
-                    "print(value)", inputs={"value": value}, print_callback=printed
-                )
+            await session.feed_run(_printing_its_value(code), print_callback=printed)
     except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
         raise ToolError(f"{printed.output[-2000:]}{error.display()[-2000:]}") from None
     except monty.MontyError as error:

@@ -98,8 +98,9 @@ class Chaos:
 
     async def start(self, run_id, prompt):
         options = {"id": run_id, "task_queue": self.client.task_queue}
+        given = {"prompt": prompt, "user": run_id} if run_id[-1] in "05" else prompt
         await self.client.temporal.start_workflow(
-            "AgentWorkflow", prompt, id_conflict_policy=2, **options
+            "AgentWorkflow", given, id_conflict_policy=2, **options
         )
 
     async def finish(self, run_id):

@@ -28,8 +28,8 @@ def test_details_never_show_part_of_a_call():
         "deadline": "d",
         "arguments": {"x": "y" * 30_000},
     }
-    assert "too long to show" in approvals.details("", [call], "w")
-    assert "yyy" not in approvals.details("", [call], "w")
+    shown = approvals.markdown(call, "w")
+    assert "too long to show" in shown and "yyy" not in shown and "approve a1" not in shown
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ STREAMS = {
         piece("{}", "g", index=1),
     ],
     "interleaved": [piece('{"a"', "f", index=0), piece("{}", "g", index=1), piece(":1}", index=0)],
+    "placeholder": [piece({}, "f", index=0), piece('{"a":1}', index=0), piece("{}", "g", index=1)],
     "filter chunks": [{"choices": []}, piece({"a": 1}, "f"), {"choices": [{}]}, piece({}, "g")],
 }
 
@@ -93,6 +94,7 @@ def test_a_line_separator_in_streamed_text_is_text(complete):
         (Raw("<html>Sign in</html>"), "unavailable"),
         (Raw([delta(content="cut")]), "unavailable"),
         (Raw([delta(content="a"), {"error": {"type": "overloaded_error"}}]), "unavailable"),
+        (chat("The total is 12", finish="abort"), "unavailable"),
         (error(401, "bad key"), "fatal"),
         (error(429, "no money", code="insufficient_quota"), "fatal"),
         (error(200, "no money", code=402), "fatal"),

@@ -19,6 +19,7 @@ def run(request, monkeypatch):
 
 def test_gives_what_is_printed_and_the_last_value(run):
     assert run("import math\nprint('a')\n{'n': math.isqrt(50)}") == "a\n{'n': 7}"
+    assert run("class P:\n    def __str__(self): return '\xe9'\nx = '\xe9'; P()  # shown") == "\xe9"
     with pytest.raises(ToolError, match="ZeroDivisionError"):
         run("1 / 0")
 

@@ -100,6 +100,20 @@ def test_writes_are_a_separate_gated_tool(url):
     assert len(sql_query(url)("SELECT * FROM items")["rows"]) == 1
 
 
+def test_postgres_values_and_rows_are_not_quietly_changed(postgres):
+    with psycopg.connect(postgres.format("admin")) as db:
+        db.execute(
+            "CREATE TABLE guarded AS SELECT 1; ALTER TABLE guarded ENABLE ROW LEVEL SECURITY"
+        )
+    with pytest.raises(ToolError, match="row-level security"):
+        sql_query(postgres.format("admin"))("SELECT count(*) FROM guarded")
+    for role in ("admin", "app"):
+        [row] = sql_query(postgres.format(role))("SELECT interval '1 month', 'infinity'::date")[
+            "rows"
+        ]
+        assert list(row) == ["1 mon", "infinity"]
+
+
 def test_a_missing_database_is_named_without_its_password():
     with pytest.raises(UsageError, match="no SQLite database"):
         sql_query("sqlite:///absent.db")

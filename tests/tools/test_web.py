@@ -10,7 +10,8 @@ from tests.support import Site
 
 PAGE = """<html><head><title>Tea</title><script>secret()</script></head><body><article><h1>Tea</h1>
 <p>Caf\xe9s serve tea, which is made by pouring hot water over the cured leaves of a shrub that is
-native to East Asia. See <a href="/more">more about it</a> on the next page.</p></article></body></html>"""
+native to East Asia. See <a href="/more">more about it</a> on the next page.</p>
+</article></body></html>"""
 
 
 @pytest.fixture
