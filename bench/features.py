@@ -22,6 +22,10 @@ from tests.support import Processes
 APP = "bench.features_app:agent"
 
 
+class Waits:
+    now = most = 0
+
+
 async def script(request):
     """The prompt says what to do. The last call says how far it is, also after a summary."""
     if "tools" not in request:
@@ -30,7 +34,10 @@ async def script(request):
     job = next(json.loads(m["content"]) for m in messages if (m["content"] or "")[:1] == "{")
     calls = next((m["tool_calls"] for m in reversed(messages) if "tool_calls" in m), None)
     done = json.loads(calls[0]["function"]["arguments"])["n"] + 1 if calls else 0
+    Waits.now += 1
+    Waits.most = max(Waits.most, Waits.now)
     await asyncio.sleep(job.get("delay", 0))
+    Waits.now -= 1
     if job.get("ticks"):
         now, events = time.time(), []
         for tick in range(job["ticks"]):
@@ -42,7 +49,7 @@ async def script(request):
 
 
 def report(name, value, unit="s"):
-    print(f"| {name} | {value:.3g} {unit} |", flush=True)
+    print(f"| {name} | {value:.4g} {unit} |", flush=True)
 
 
 async def timed(work):
@@ -180,12 +187,15 @@ class Bench:
 
     async def concurrency(self):
         worker = await self.worker()
-        for count in (100, 1000):
-            runs = [self.client.run('{"steps": 1, "delay": 2}') for _ in range(count)]
+        for count, delay in ((100, 2), (1000, 2), (1000, 20)):
+            Waits.most = 0
+            job = json.dumps({"steps": 1 if delay == 2 else 0, "delay": delay})
+            runs = [self.client.run(job) for _ in range(count)]
             report(
-                f"{count} runs at once, two 2 s model calls each",
+                f"{count} runs at once, on a model that takes {delay} s",
                 await timed(asyncio.gather(*runs)),
             )
+            report("most requests open at the model", Waits.most, "")
             lines = [json.loads(line) for line in worker.log().splitlines() if line[:1] == "{"]
             report("attempts that were retries", sum(line["attempt"] > 1 for line in lines), "")
             report("worker's peak memory", peak_rss_mb(worker), "MB")
