@@ -25,7 +25,7 @@ from onceward.core import effects, names
 from onceward.core.errors import RetryableError, ToolError
 from onceward.core.messages import Outcome, observation
 from onceward.core.payloads import DEFAULT_VERSION, ToolReply, ToolRequest
-from onceward.core.text import head
+from onceward.core.text import head, printable
 from onceward.tools.definition import Tool
 from onceward.tools.toolbox import allows
 
@@ -96,7 +96,9 @@ class Attempt:
         except Exception as error:
             if not isinstance(error, TimeoutError):
                 logger.warning(
-                    "%s raised:\n%s", self.plan["tool"], redaction.redact(traceback.format_exc())
+                    "%s raised:\n%s",
+                    self.plan["tool"],
+                    printable(redaction.redact(traceback.format_exc())),
                 )
             if effect == "once":
                 return self.unknown(redaction.describe(error))

@@ -17,7 +17,7 @@ from onceward.plugin import OncewardPlugin
 ACTIVITY_SLOTS = 5000
 # Workflow tasks only compute. More threads would starve the event loop, and with it heartbeats.
 WORKFLOW_SLOTS = 64
-CACHED_RUNS = 2000
+CACHED_RUNS = 1200  # About 170 KB each.
 
 
 @contextlib.asynccontextmanager

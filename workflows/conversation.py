@@ -30,6 +30,8 @@ class Conversation:
         try:
             self.state = initial_state(given)
         except UsageError as error:  # The run fails once it starts, and still answers queries.
+            if workflow.info().continued_run_id:
+                raise  # Our own state is not bad input: it waits for a worker that can read it.
             scope = workflow.info().first_execution_run_id
             self.state, self.bad_input = State({"scope": scope}, Ledger(scope), scope), str(error)
         # The callback itself runs outside the workflow's event loop.

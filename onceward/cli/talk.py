@@ -108,7 +108,8 @@ async def _check_in(run: Run, watcher: Watcher) -> None:
     try:
         status = await run.status()
     except NoWorker:
-        if (await run.temporal.get_workflow_handle(run.id).describe()).history_length <= 3:
+        described = await run.temporal.get_workflow_handle(run.id).describe()
+        if run.message_id or described.history_length <= 3:
             raise NoWorker(
                 f"No worker took {run.id}. It runs when `onceward worker` starts."
             ) from None

@@ -66,7 +66,7 @@ async def worker_command(args: Namespace, settings: Settings) -> None:
                     asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
         # What start-up loaded stays for good, so the collector need not walk it again and again.
         gc.freeze()
-        gc.set_threshold(20_000, 10, 10)
+        gc.set_threshold(20_000, 5, 2)
         served = ", ".join(agent.name for agent in agents)
         level = max(logging.INFO, logger.level)
         logger.log(
