@@ -93,6 +93,7 @@ def test_run_inspect_and_approve_from_another_terminal(processes, serve, ledger)
     assert invalid.returncode == 1 and "item: Field required" in invalid.stderr
     assert processes.cli("approve", approval, "--by", "ops").returncode == 0
     assert running.wait(30) == 0 and f"/workflows/{name}" in running.log()
+    assert running.log().count("Sent x") == 1
     late = processes.cli("reject", approval)
     assert late.returncode == 1 and "already decided" in late.stderr
     worker.kill()

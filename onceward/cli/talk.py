@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import sys
 from argparse import Namespace
 from collections.abc import AsyncIterator
@@ -18,6 +19,11 @@ from onceward.core import sizes, wire
 from onceward.core.errors import OncewardError, RunFailed, UsageError
 from onceward.core.text import shell_word
 from onceward.settings import Settings
+
+
+def _one_screen() -> bool:
+    """Whether answer and progress go to one place. If not, a pipe gets only the whole answer."""
+    return sys.stdout.isatty() or os.path.sameopenfile(sys.stdout.fileno(), sys.stderr.fileno())
 
 
 def _text(given: str) -> str:
@@ -125,7 +131,7 @@ async def _conclude(client: Client, run: Run, args: Namespace) -> int:
     if args.detach:
         out_json({"id": run.id}) if args.json else out(run.id)
         return 0
-    watcher = Watcher(client, Keyboard(), sys.stdout.isatty() and not args.json)
+    watcher = Watcher(client, Keyboard(), _one_screen() and not args.json)
     result = await _follow(run, watcher, args.json)
     say(f"({result.status}; {output.usage_line(vars(result.usage))})")
     return 0 if result.status == "answered" else NO_FULL_ANSWER
@@ -146,7 +152,7 @@ async def send_command(args: Namespace, settings: Settings) -> int:
 async def chat_command(args: Namespace, settings: Settings) -> None:
     keyboard = Keyboard()
     async with _served(args, settings) as client:
-        watcher = Watcher(client, keyboard, stream_to_stdout=sys.stdout.isatty())
+        watcher = Watcher(client, keyboard, stream_to_stdout=_one_screen())
         run = None
         if name := args.run or args.id:
             with contextlib.nullcontext() if args.run else contextlib.suppress(NoRun):
