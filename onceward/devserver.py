@@ -39,7 +39,12 @@ async def find_binary() -> str:
     """`temporal` on PATH, else conda-forge's build, else the SDK's download."""
     if found := shutil.which("temporal"):
         return found
-    cache = platformdirs.user_cache_path("onceward", ensure_exists=True)
+    try:  # This refuses a folder in which another user could swap the binary.
+        cache = platformdirs.user_cache_path("onceward", ensure_exists=True)
+    except OSError as error:
+        raise OncewardError(
+            f"No cache folder for the Temporal CLI ({error}). Put it on PATH."
+        ) from None
     binary = cache / "temporal" / "bin" / "temporal"
     if not binary.exists() and shutil.which("micromamba"):
         print("Fetching the Temporal CLI from conda-forge, once.", file=sys.stderr)
