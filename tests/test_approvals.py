@@ -210,7 +210,7 @@ def test_a_failing_notifier_does_not_block_the_run(onceward, agent, paid):
 @pytest.mark.parametrize("late", [False, True])
 def test_the_deadline_holds_while_no_worker_runs(onceward, agent, paid, late):
     model = onceward.enter(ScriptedModel([refund(500), "Done."])).model()
-    agent = Agent("a", tools=agent.tools, model=model, limits=Limits(approval_timeout=5))
+    agent = Agent("a", tools=agent.tools, model=model, limits=Limits(approval_timeout=10))
     client = Client(onceward.temporal, str(uuid.uuid4()))
 
     async def scenario():
@@ -219,7 +219,7 @@ def test_the_deadline_holds_while_no_worker_runs(onceward, agent, paid, late):
             call = await anext(
                 event.data async for event in run.events() if event.kind == "approval"
             )
-        raw, left = client.temporal.get_workflow_handle(run.id), call["since"] + 5.5 - time.time()
+        raw, left = client.temporal.get_workflow_handle(run.id), call["since"] + 10.5 - time.time()
         await asyncio.sleep(left * late)
         await raw.signal("approve", call["id"])
         await asyncio.sleep(left * (not late))

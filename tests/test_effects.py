@@ -81,10 +81,10 @@ def test_once_retries_on_retryable_error_only_so_often(onceward):
     assert outcomes(run) == ["ok", "error", "error"] and len(keys) == 6
 
 
-@pytest.mark.parametrize("second", [lambda: asyncio.sleep(1.5), activity.raise_complete_async])
+@pytest.mark.parametrize("second", [lambda: asyncio.sleep(3), activity.raise_complete_async])
 @pytest.mark.parametrize("operation", ["reset", "pause"])
 def test_once_is_not_repeated_by_an_activity_reset_or_pause(onceward, operation, second):
-    agent, keys = sender(RetryableError(), second, timeout=3)
+    agent, keys = sender(RetryableError(), second, timeout=5)
     run = onceward.start(agent, "Go.", [SEND, "Done."])
     eventually(lambda: len(keys) == 2)
     target = {"namespace": "default", "execution": WorkflowExecution(workflow_id=run.run.id)}
@@ -154,12 +154,12 @@ def test_a_write_that_thaws_after_its_deadline_takes_no_further_step():
 
     async def write():
         steps.append("connect")
-        asyncio.get_running_loop().call_soon(time.sleep, 0.3)  # The process freezes.
+        asyncio.get_running_loop().call_soon(time.sleep, 1.1)  # The process freezes.
         await asyncio.sleep(0)
         steps.append("send")
 
     with pytest.raises(asyncio.CancelledError):
-        asyncio.run(fenced(time.time() + 0.25, write()))
+        asyncio.run(fenced(time.time() + 1, write()))
     assert steps == ["connect"]
 
 

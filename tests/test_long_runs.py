@@ -152,7 +152,7 @@ def test_recorded_conversations(onceward, kit, tmp_path, kills):
 
         results = kit.wait(everything(), 220)[1:]
     assert len(results) >= 50 and {result.status for result in results} == {"answered"}
-    for name, recorded in airline.calls.items():
+    for (name, recorded), result in zip(airline.calls.items(), results, strict=True):
         made = airline.log[name]
         if kills:  # A read may be retried. A write may not.
             made = [
@@ -163,4 +163,8 @@ def test_recorded_conversations(onceward, kit, tmp_path, kills):
         expected = [
             (position, tool, arguments) for position, (tool, arguments, _) in enumerate(recorded)
         ]
+        # A kill between a write's claim and its delivery loses it, and the result must say so.
+        unknown = [(effect["tool"], effect["arguments"]) for effect in result.unknown_effects]
+        expected = [call for call in expected if call in made or call[1:] not in unknown]
+        assert kills or not unknown
         assert json.dumps(made, sort_keys=True) == json.dumps(expected, sort_keys=True), name
