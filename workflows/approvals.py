@@ -15,6 +15,7 @@ from onceward.core.errors import UsageError
 from onceward.core.payloads import Plan, ReplanRequest
 from onceward.core.state import State
 from onceward.core.text import Json
+from onceward.workflows.cancellation import check_cancelled
 from onceward.workflows.dispatch import describe_call
 
 INDEX = SearchAttributeKey.for_keyword_list(names.SEARCH_ATTRIBUTE)
@@ -220,6 +221,5 @@ async def _errand(name: str, request: object) -> Any:
             name, request, start_to_close_timeout=MINUTE / 6, retry_policy=HELPER_RETRY
         )
     except ActivityError:
-        if workflow.cancellation_reason() is not None:
-            raise asyncio.CancelledError from None
+        check_cancelled()
         raise

@@ -12,6 +12,7 @@ from onceward.core.messages import Message, observation
 from onceward.core.payloads import Plan, ToolReply, ToolRequest
 from onceward.core.text import clip, digest
 from onceward.workflows.approvals import record
+from onceward.workflows.cancellation import check_cancelled
 from onceward.workflows.conversation import Conversation
 from onceward.workflows.dispatch import dispatch
 from onceward.workflows.subagent import delegate
@@ -43,13 +44,13 @@ class Step:
         # Placeholders keep each call paired with a result, however the run ends.
         for _ in self.plans:
             self.conversation.transcript.append(NOT_RUN)
-        self.conversation.check_cancelled()
+        check_cancelled()
         refused = self._refuse_or_ask()
         try:
             for batch in effects.batches(self.plans):
                 calls = [self._settle(position) for position in batch if position not in refused]
                 await (calls[0] if len(calls) == 1 else _all(calls))
-                self.conversation.check_cancelled()
+                check_cancelled()
         except asyncio.CancelledError:
             for task in self.asking.values():
                 task.cancel()
@@ -134,7 +135,7 @@ class Step:
         state, ledger = self.state, self.state.ledger
         if refusal := self._refusal(plan, self.written) or await self.conversation.throttle.wait():
             return {"message": refusal}
-        self.conversation.check_cancelled()
+        check_cancelled()
         if "subagent" in plan:
             siblings = sum("subagent" in other for other in self.plans)
             shares = siblings if plan["effect"] == "read" else 1

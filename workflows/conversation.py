@@ -18,6 +18,7 @@ from onceward.core.state import State
 from onceward.core.text import Json, code_span
 from onceward.core.transcript import Transcript
 from onceward.workflows.approvals import Approvals, record
+from onceward.workflows.cancellation import check_cancelled
 from onceward.workflows.inputs import decoded, initial_state
 from onceward.workflows.throttle import Throttle
 
@@ -67,11 +68,6 @@ class Conversation:
         """The run in which a write is being cleared. In any other, its activity refuses to run."""
         return workflow.info().run_id if self.noticed_reset() else self.state.run
 
-    def check_cancelled(self) -> None:
-        """The SDK can swallow a cancellation that arrives as an activity completes."""
-        if workflow.cancellation_reason() is not None:
-            raise asyncio.CancelledError
-
     async def next_turn(self) -> bool:
         """Take the next message, waiting for one in a chat. False when the run should close."""
         state = self.state
@@ -79,7 +75,7 @@ class Conversation:
             raise ApplicationError(f"Bad input: {self.bad_input}", type="BadInput")
         if state.turn is None:
             if state.chat and not (state.inbox or state.ended):
-                self.check_cancelled()
+                check_cancelled()
                 with contextlib.suppress(TimeoutError):
                     await workflow.wait_condition(
                         lambda: bool(state.inbox) or state.ended,

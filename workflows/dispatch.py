@@ -12,6 +12,7 @@ from onceward.core import effects, names
 from onceward.core.messages import observation
 from onceward.core.payloads import Plan, Retry, ToolReply, ToolRequest
 from onceward.core.text import clip, code_span, show
+from onceward.workflows.cancellation import is_cancelled
 
 T = TypeVar("T")
 
@@ -79,7 +80,7 @@ async def to_the_end(write: asyncio.Future[T]) -> T:
     try:
         return await asyncio.shield(write)
     except asyncio.CancelledError:
-        if workflow.cancellation_reason() is None:  # The worker is evicting the run.
+        if not is_cancelled():  # The worker is evicting the run.
             raise
         await asyncio.sleep(0)  # A result that came with the cancellation lands first.
         write.cancel()

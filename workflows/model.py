@@ -15,6 +15,7 @@ from onceward.core.payloads import (
     ModelRequest,
     Shrunk,
 )
+from onceward.workflows.cancellation import check_cancelled
 from onceward.workflows.conversation import Conversation
 from onceward.workflows.dispatch import HEARTBEAT_TIMEOUT
 
@@ -76,7 +77,7 @@ async def keep_in_bounds(conversation: Conversation) -> None:
             state.charge(shrunk["usage"], steps=0)
         # What cannot shrink, such as a long request, must not cause another try at each step.
         state.room = min(sizes.TRANSCRIPT, max(state.room, transcript.size * 5 // 4))
-    conversation.check_cancelled()
+    check_cancelled()
     if workflow.info().is_continue_as_new_suggested() and conversation.has_asked:
         conversation.continue_as_new()
     conversation.has_asked = True
@@ -106,7 +107,7 @@ async def _with_patience(conversation: Conversation, activity: str, request: Mod
     timeout = timedelta(seconds=policy["model_timeout"] if policy else DEFAULT_MODEL_TIMEOUT)
     try:
         while True:
-            conversation.check_cancelled()
+            check_cancelled()
             try:
                 return await workflow.execute_activity(
                     activity,
@@ -116,7 +117,7 @@ async def _with_patience(conversation: Conversation, activity: str, request: Mod
                     retry_policy=OUTAGE if "outage" in request else FIRST_TRIES,
                 )
             except ActivityError as error:
-                conversation.check_cancelled()
+                check_cancelled()
                 cause = error.cause
                 reason = getattr(cause, "message", error.message)
                 failure = cause if isinstance(cause, ApplicationError) else None

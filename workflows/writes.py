@@ -7,6 +7,7 @@ from temporalio import workflow
 from onceward.core import effects
 from onceward.core.messages import observation
 from onceward.core.payloads import ToolReply, ToolRequest
+from onceward.workflows.cancellation import is_cancelled
 from onceward.workflows.conversation import Conversation
 from onceward.workflows.dispatch import dispatch, look_up
 
@@ -29,7 +30,7 @@ async def write(
                 return reply
             if asked_in != state.run:
                 continue
-        if _cancelled():
+        if is_cancelled():
             return {"message": observation("cancelled", "Not run: the run was cancelled.")}
         request = {**request, "run": conversation.current_run()}
         if ledger.in_doubt(plan):
@@ -60,13 +61,9 @@ async def _reconcile(request: ToolRequest, ids: Iterator[str], deadline: float |
         reply = await look_up(request, next(ids))
         if reply["message"]["outcome"] != "absent":
             return reply
-        if deadline is None or _cancelled():
+        if deadline is None or is_cancelled():
             return {"message": effects.unknown("no effect was found, but it may still land")}
         settled_at = deadline + effects.SETTLING_DELAY
         if asked_at >= settled_at:
             return reply
         await workflow.sleep(max(settled_at - workflow.time(), 0) + 0.01, summary="Settling")
-
-
-def _cancelled() -> bool:
-    return workflow.cancellation_reason() is not None

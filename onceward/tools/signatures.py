@@ -13,6 +13,7 @@ from pydantic import ConfigDict, Field, create_model
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_json, to_jsonable_python
 
+from onceward.core import sizes
 from onceward.core.text import Json, clip
 
 
@@ -25,7 +26,7 @@ class ToolContext:
     user: str | None = None
     context: Json = field(default_factory=dict)
     conversation: str = ""
-    max_result_bytes: int = 20_000  # A larger result reaches the model as a preview.
+    max_result_bytes: int = sizes.RESULT  # A larger result reaches the model as a preview.
 
 
 @dataclass(frozen=True)
