@@ -1,134 +1,63 @@
 """Saved histories stand for runs in flight: every release must replay all of them."""
 
+import base64
+import contextlib
 import json
 import os
+import re
 
 import pytest
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
-from onceward import Agent, Limits, OncewardPlugin, tool
+from onceward import OncewardPlugin
 from onceward.core.state import State
-from onceward.testing import call
-from tests.models.wire import error, in_turn
-from tests.support import ROOT, history, reset_scenario, signal
+from onceward.devserver import DevServer
+from onceward.testing import Kit
+from tests.stored.paths import PATHS
+from tests.support import ROOT, history
 
 FOLDER = ROOT / "tests" / "histories"
+FILES = sorted(FOLDER.glob("*.json"))
 
 
-def act(n: int = 0) -> str:
-    if n < 0:
-        raise OSError("lost")
-    return "x" * n
-
-
-TOOLS = [
-    tool(name="look", effect="read", untrusted=True)(act),
-    tool(name="quick", effect="read", local=True)(act),
-    tool(name="pay", effect="idempotent")(act),
-    tool(name="mail")(act),
-    tool(name="ticket", approval=False, timeout=0.5, reconcile=lambda n: None)(act),
-]
-HELPER = Agent("helper", tools=TOOLS)
-AGENT = Agent("a", tools=[*TOOLS, HELPER.as_tool()], notify=print, limits=Limits(max_steps=60))
-
-
-def waiting_for_approval(kit):
-    run = kit.start(
-        AGENT, "Go.", [[call("look"), call("quick")], [call("pay"), call("mail")]], user="u"
-    )
-    run.approve("pay")
-    run.until(lambda _: run.calls[2]["outcome"] == "ok")
-    return run
-
-
-def decisions(kit):
-    run = kit.start(
-        AGENT, "Go.", [call("pay"), call("mail"), call("mail", n=-1), call("nope"), "."]
-    )
-    signal(run, "approve", 5)
-    run.approve(arguments={"n": 2}, by="ops")
-    run.reject(reason="No.")
-    run.approve()
-    run.result()
-    return run
-
-
-def expiry_and_reconcile(kit):
-    run = kit.start(AGENT, "Go.", [call("pay"), call("ticket", n=-1), "."], approval_timeout=0.1)
-    run.result()
-    return run
-
-
-def cancelled(kit):
-    run = waiting_for_approval(kit)
-    kit.wait(run.run.cancel())
-    return run
-
-
-def reset(kit):
-    run = kit.start(AGENT, "Go.", [call("mail"), "."])
-    run.approve()
-    kit.wait(run.run.result())
-    run = reset_scenario(run, 2)
-    run.until(lambda status: "reset" in str(status["pending"]))
-    return run
-
-
-def reopened_chat(kit):
-    script = in_turn(
-        error(401, "no"), *[error(503, "busy")] * 3, error(400, "maximum context length"), "Hi."
-    )
-    run = kit.start(AGENT, "Go.", script, chat=True)
-    run.until(lambda status: status["state"] == "done")
-    run.send("Again.")
-    run.result()
-    return run
-
-
-def subagent(kit):
-    run = kit.start(
-        AGENT,
-        "Go.",
-        {"a": [call("helper", request="Do."), call("pay")], "helper": [call("mail"), "."]},
-    )
-    signal(run, "approve", run.pending()["id"])
-    run.pending("pay")
-    return run
-
-
-def child(kit):
-    run = subagent(kit)
-    run.run = run.client.get(run.calls[0]["subagent"])
-    return run
-
-
-def limiter(kit):
-    run = waiting_for_approval(kit)
-    query = f"WorkflowType = 'OncewardRateLimiter' AND TaskQueue = '{run.client.task_queue}'"
-    run.run = run.client.get(kit.wait(anext(kit.temporal.list_workflows(query))).id)
-    return run
-
-
-PATHS = [waiting_for_approval, decisions, expiry_and_reconcile, cancelled, reset, reopened_chat]
-PATHS += [subagent, child, limiter]
-
-
-@pytest.mark.parametrize("path", PATHS, ids=lambda path: path.__name__)
-def test_a_saved_history_replays(onceward, path):
-    file = FOLDER / f"{path.__name__}.json"
-    if os.environ.get("SAVE_HISTORIES") and not file.exists():
-        saved = history(path(onceward))
-        file.write_text(anonymous(saved.to_json_dict()))
+def replay(kit, file):
     data = json.loads(file.read_text())
     saved = WorkflowHistory.from_json(
         data["events"][0]["workflowExecutionStartedEventAttributes"]["workflowId"], data
     )
 
-    async def replay():
+    async def work():
         await Replayer(workflows=[], plugins=[OncewardPlugin()]).replay_workflow(saved)
 
-    onceward.wait(replay())
+    kit.wait(work())
+
+
+@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+def test_a_saved_history_replays(onceward, file):
+    replay(onceward, file)
+
+
+@pytest.mark.parametrize("path", PATHS, ids=lambda path: path.__name__)
+def test_a_path_has_a_saved_history(onceward, onceward_portal, path):
+    first = FOLDER / f"{path.__name__}.json"
+    if os.environ.get("SAVE_HISTORIES") and not first.exists():
+        for suffix, saved in record(onceward, onceward_portal, path).items():
+            file = first.with_stem(first.stem + suffix)
+            with file.open("x") as new:
+                new.write(anonymous(saved.to_json_dict()))
+            replay(onceward, file)
+    assert first.exists(), "run `make histories`"
+
+
+def record(kit, portal, path):
+    with contextlib.ExitStack() as stack:
+        if hasattr(path, "server_config"):
+            server = DevServer(config=path.server_config)
+            stack.enter_context(portal.wrap_async_context_manager(server))
+            kit = stack.enter_context(Kit(portal, server.address))
+        made = path(kit)
+        return made if isinstance(made, dict) else {"": history(made)}
 
 
 def anonymous(saved):
@@ -141,6 +70,14 @@ def anonymous(saved):
         return [scrub(item) for item in value] if isinstance(value, list) else value
 
     return json.dumps(scrub(saved), separators=(",", ":")) + "\n"
+
+
+def test_no_saved_history_names_a_machine():
+    for file in FILES:
+        text = file.read_text()
+        payloads = [base64.b64decode(data) for data in re.findall(r'"data":"([^"]*)"', text)]
+        for part in [text.encode(), *payloads]:
+            assert not re.search(rb"\d@\w|\w/\w+\.py|/(home|root|tmp|Users)/", part), file.name
 
 
 def test_a_saved_conversation_opens_whole():
