@@ -17,9 +17,9 @@ from onceward.core.payloads import Caller, Policy
 from onceward.core.text import show
 from onceward.models.endpoint import BYTES_PER_TOKEN, Endpoint, connection_pool
 from onceward.models.model import Model
-from onceward.store import Store
-from onceward.tools.definition import Tool, ToolContext
-from onceward.tools.toolbox import Toolbox
+from onceward.runtime.store import Store
+from onceward.toolkit.definition import Tool, ToolContext
+from onceward.toolkit.toolbox import Toolbox
 
 SMALLEST_ROOM = 3000
 
@@ -50,7 +50,7 @@ def context_for(
     return ToolContext(key, attempt, user, context, caller["scope"], inline)
 
 
-class Served:
+class HostedAgent:
     def __init__(self, agent: Agent, tools: list[Tool], endpoints: list[Endpoint]) -> None:
         self.agent, self.toolbox, self.endpoints = agent, Toolbox(tools), endpoints
         self.instructions = agent.instructions
@@ -59,7 +59,7 @@ class Served:
                 "\n\nGive your final answer as one JSON object and nothing else. It must match "
                 f"this JSON Schema: {json.dumps(agent.output.model_json_schema())}"
             )
-        unpriced = [endpoint.model.name for endpoint in endpoints if not endpoint.tariff.known]
+        unpriced = [endpoint.model.name for endpoint in endpoints if not endpoint.facts.known]
         self.unpriced = unpriced[0] if unpriced else None
         self._described = {
             endpoint.api: {
@@ -74,7 +74,7 @@ class Served:
         }
         overhead = len(self.instructions) + len(orjson.dumps(self.offer(endpoints[0], frozenset())))
         # A fifth of the window is left for the reply.
-        windows = filter(None, (endpoint.tariff.context_window for endpoint in endpoints))
+        windows = filter(None, (endpoint.facts.context_window for endpoint in endpoints))
         rooms = [window * BYTES_PER_TOKEN * 4 // 5 - overhead for window in windows]
         self._room = max(SMALLEST_ROOM, min([sizes.TRANSCRIPT, *rooms]))
 
@@ -103,7 +103,7 @@ class Served:
 
 class Catalog:
     def __init__(self) -> None:
-        self.served: dict[str, Served] = {}
+        self.hosted: dict[str, HostedAgent] = {}
         self.indexed = False
         self.metered = False
 
@@ -122,24 +122,24 @@ class Catalog:
                 raise UsageError(
                     f"Agent {agent.name}: the tool name {names.READ_RESULT} is reserved."
                 )
-            self.served[agent.name] = Served(agent, [*tools, read_result], endpoints)
+            self.hosted[agent.name] = HostedAgent(agent, [*tools, read_result], endpoints)
         for agent in with_subagents(agents):
             # A sub-agent spends its parent's money.
             for spender in with_subagents([agent]) if agent.limits.max_cost_usd else []:
-                if name := self.served[spender.name].unpriced:
+                if name := self.hosted[spender.name].unpriced:
                     raise UsageError(
                         f"Agent {agent.name} has a cost limit, but no price is known for {name}. "
                         "Give its Model a price=(input, output) in dollars per million tokens."
                     )
 
-    def find(self, caller: Caller, new_run: bool = False) -> Served:
-        name = caller.get("agent") or next(iter(self.served))
-        if name not in self.served:
+    def find(self, caller: Caller, new_run: bool = False) -> HostedAgent:
+        name = caller.get("agent") or next(iter(self.hosted))
+        if name not in self.hosted:
             # A run that is under way can wait for a worker that knows its agent.
             raise ApplicationError(
                 f"Unknown agent {show(name)}. The worker on the task queue "
-                f"{activity.info().task_queue} serves: {', '.join(self.served)}.",
+                f"{activity.info().task_queue} serves: {', '.join(self.hosted)}.",
                 type="UnknownAgent" if new_run else names.CLEAN_FAILURE,
                 non_retryable=new_run,
             )
-        return self.served[name]
+        return self.hosted[name]

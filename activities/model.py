@@ -10,7 +10,7 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
 from onceward.activities import results
-from onceward.activities.catalog import Catalog, Served, context_for
+from onceward.activities.catalog import Catalog, HostedAgent, context_for
 from onceward.activities.heartbeat import Heartbeat
 from onceward.activities.replies import interpret
 from onceward.activities.telemetry import Telemetry
@@ -43,13 +43,13 @@ class ModelActivities:
     async def ask(self, given: Any) -> Any:
         request: ModelRequest = given
         caller, first = request["caller"], "first" in request
-        served = self._catalog.find(caller, new_run=first)
-        with Heartbeat() as heartbeat, self._telemetry.turn(caller, served.agent.name, first):
+        hosted = self._catalog.find(caller, new_run=first)
+        with Heartbeat() as heartbeat, self._telemetry.turn(caller, hosted.agent.name, first):
             transcript = await self._transcripts.resolve(request["transcript"])
             on_text = heartbeat.stream if "stream" in request else None
-            reply = await self._step(request, served, transcript, on_text)
+            reply = await self._step(request, hosted, transcript, on_text)
         if first:
-            reply["policy"] = served.policy(self._catalog.indexed, self._catalog.metered)
+            reply["policy"] = hosted.policy(self._catalog.indexed, self._catalog.metered)
             reply["run"] = activity.info().workflow_run_id or ""
             if "trace" in caller:
                 reply["trace"] = caller["trace"]
@@ -62,28 +62,28 @@ class ModelActivities:
     async def _step(
         self,
         request: ModelRequest,
-        served: Served,
+        hosted: HostedAgent,
         transcript: list[Message],
         on_text: Callable[[str], None] | None,
     ) -> ModelReply:
-        place = _place_in_chain(request, served)
-        endpoint, closing = served.endpoints[place], "closing" in request
-        hidden = await served.toolbox.hidden_from(context_for(request["caller"]))
+        place = _place_in_chain(request, hosted)
+        endpoint, closing = hosted.endpoints[place], "closing" in request
+        hidden = await hosted.toolbox.hidden_from(context_for(request["caller"]))
         if "stored" not in request:
             hidden |= {names.READ_RESULT}
         messages = [*transcript, note(CLOSING)] if closing else transcript
-        tools = [] if closing else served.offer(endpoint, hidden)
+        tools = [] if closing else hosted.offer(endpoint, hidden)
         try:
             completion, usage = await self._complete(
-                request, served, endpoint, messages, tools, on_text
+                request, hosted, endpoint, messages, tools, on_text
             )
         except ModelError as error:
             reply = _explained(error)
         else:
             if closing:
                 completion.calls = []
-            reply = await interpret(completion, usage, endpoint.origin, served, hidden, transcript)
-            window = endpoint.tariff.context_window
+            reply = await interpret(completion, usage, endpoint.origin, hosted, hidden, transcript)
+            window = endpoint.facts.context_window
             if window and completion.input_tokens > window * CROWDED:
                 reply["crowded"] = True
         if place:
@@ -93,7 +93,7 @@ class ModelActivities:
     async def _complete(
         self,
         request: ModelRequest,
-        served: Served,
+        hosted: HostedAgent,
         endpoint: Endpoint,
         messages: list[Message],
         tools: list[orjson.Fragment],
@@ -105,12 +105,12 @@ class ModelActivities:
         try:
             with self._telemetry.call("model", name, request["caller"]) as record:
                 completion = await endpoint.complete(
-                    served.instructions, messages, tools, key, on_text
+                    hosted.instructions, messages, tools, key, on_text
                 )
                 usage: Spend = {
                     "input_tokens": completion.input_tokens,
                     "output_tokens": completion.output_tokens,
-                    "cost_usd": endpoint.tariff.cost(completion),
+                    "cost_usd": endpoint.facts.cost(completion),
                 }
                 record.update(usage, outcome="ok", result=completion.text, server=endpoint.host)
                 record["calls"] = [clip(call["name"], 80) for call in completion.calls[:20]]
@@ -126,7 +126,7 @@ class ModelActivities:
                 type="ModelRejected" if error.kind == "fatal" else names.MODEL_UNAVAILABLE,
                 non_retryable=error.kind == "fatal"
                 or ("outage" in request and waited > LONGEST_WAIT),
-                next_retry_delay=_delay(request, served, error.retry_after),
+                next_retry_delay=_delay(request, hosted, error.retry_after),
                 category=ApplicationErrorCategory.BENIGN,  # It is logged already.
             ) from None
         return completion, usage
@@ -162,12 +162,12 @@ class ModelActivities:
     async def _summarise(
         self, request: ModelRequest, old: list[Message]
     ) -> tuple[str, Spend | None]:
-        served = self._catalog.find(request["caller"])
-        endpoint = served.endpoints[_place_in_chain(request, served)]
+        hosted = self._catalog.find(request["caller"])
+        endpoint = hosted.endpoints[_place_in_chain(request, hosted)]
         for _ in range(SUMMARY_TRIES):
             messages = [*old, note(shrinking.SUMMARY_REQUEST)]
             try:
-                completion, usage = await self._complete(request, served, endpoint, messages, [])
+                completion, usage = await self._complete(request, hosted, endpoint, messages, [])
             except ModelError:
                 old = shrinking.second_half(old)
             else:
@@ -175,18 +175,20 @@ class ModelActivities:
         return "(The earlier messages were too long to summarise.)", None
 
 
-def _place_in_chain(request: ModelRequest, served: Served) -> int:
+def _place_in_chain(request: ModelRequest, hosted: HostedAgent) -> int:
     """In an outage each attempt tries the next model. The one that answers serves the turn."""
     moved = activity.info().attempt if "outage" in request else 0
-    return (request.get("model", 0) + moved) % len(served.endpoints)
+    return (request.get("model", 0) + moved) % len(hosted.endpoints)
 
 
-def _delay(request: ModelRequest, served: Served, retry_after: float | None) -> timedelta | None:
+def _delay(
+    request: ModelRequest, hosted: HostedAgent, retry_after: float | None
+) -> timedelta | None:
     """Retry-After may lengthen the back-off, but not use the attempts up faster."""
     attempt = activity.info().attempt
     if not retry_after:
         return None
-    if len(served.endpoints) > 1:  # Waiting long is what a fallback is there to avoid.
+    if len(hosted.endpoints) > 1:  # Waiting long is what a fallback is there to avoid.
         retry_after = min(retry_after, 15 if "outage" in request else 5)
     return timedelta(seconds=max(retry_after, min(2 ** (attempt - 1), 15)))
 

@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 
-from onceward import redaction
 from onceward.agent import Subagent
 from onceward.core import names
 from onceward.core.payloads import DEFAULT_TIMEOUT, DEFAULT_VERSION, Plan
 from onceward.core.text import Json, clip, digest, explain, size_of
-from onceward.store import UNTRUSTED_SUFFIX
-from onceward.tools.definition import Tool, call
-from onceward.tools.signatures import Arguments
+from onceward.runtime import redaction
+from onceward.runtime.store import UNTRUSTED_SUFFIX
+from onceward.toolkit.definition import Tool, call
+from onceward.toolkit.signatures import Arguments
 
 PREDICATE_TIMEOUT = 5
 MAX_ARGUMENTS = 400_000

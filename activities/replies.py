@@ -5,14 +5,14 @@ import re
 
 from pydantic import BaseModel
 
-from onceward.activities.catalog import Served
+from onceward.activities.catalog import HostedAgent
 from onceward.activities.planning import plan_call, refused
 from onceward.core import sizes, urls
 from onceward.core.messages import Call, Message
 from onceward.core.payloads import ModelReply, Plan, Spend
 from onceward.core.text import clip, digest, explain, parse_object, size_of, wellformed
 from onceward.models.completion import Completion
-from onceward.tools.toolbox import provider_safe
+from onceward.toolkit.toolbox import provider_safe
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL)
 TOO_LARGE = (
@@ -25,7 +25,7 @@ async def interpret(
     completion: Completion,
     usage: Spend,
     origin: str,
-    served: Served,
+    hosted: HostedAgent,
     hidden: frozenset[str],
     transcript: list[Message],
 ) -> ModelReply:
@@ -36,7 +36,7 @@ async def interpret(
         return {"kind": "refused", "usage": usage, "message": message}
     if calls := message.get("calls"):
         _make_ids_unique(calls, transcript)
-        plans = [await _plan(call, completion.cut, served, hidden, transcript) for call in calls]
+        plans = [await _plan(call, completion.cut, hosted, hidden, transcript) for call in calls]
         if size_of(plans) > 2 * sizes.REPLY + 200_000:
             return {"kind": "correct", "usage": usage, "problem": TOO_LARGE}
         return {"kind": "calls", "usage": usage, "message": message, "plans": plans}
@@ -46,7 +46,7 @@ async def interpret(
         return {"kind": "correct", "usage": usage, "problem": problem}
     if completion.cut:
         return {"kind": "cut", "usage": usage, "message": message}
-    if served.agent.output and (mismatch := _tidy_output(message, served.agent.output)):
+    if hosted.agent.output and (mismatch := _tidy_output(message, hosted.agent.output)):
         return {"kind": "correct", "usage": usage, "message": message, "problem": mismatch}
     return {"kind": "answer", "usage": usage, "message": message}
 
@@ -74,11 +74,11 @@ def _make_ids_unique(calls: list[Call], transcript: list[Message]) -> None:
 
 
 async def _plan(
-    call: Call, cut: bool, served: Served, hidden: frozenset[str], transcript: list[Message]
+    call: Call, cut: bool, hosted: HostedAgent, hidden: frozenset[str], transcript: list[Message]
 ) -> Plan:
     """Also repairs the call, which providers refuse back with a bad name or bad JSON."""
     name, written = call["name"], call["arguments"]
-    tool = served.toolbox.find(name)
+    tool = hosted.toolbox.find(name)
     call["name"] = provider_safe(name)
     raw, problem = {}, None
     if written.strip() in ("", "null"):
@@ -92,7 +92,7 @@ async def _plan(
     if cut:
         problem = "your reply was cut off at the output limit, so no call ran. Send less at once."
     if tool is None or tool.name in hidden:
-        offered = [alias for alias, t in served.toolbox.by_alias.items() if t.name not in hidden]
+        offered = [alias for alias, t in hosted.toolbox.by_alias.items() if t.name not in hidden]
         known = ", ".join(offered) or "none"
         return refused(name, f"unknown tool {clip(name, 80)}. Available tools: {known}", written)
     if problem:
@@ -100,7 +100,7 @@ async def _plan(
     plan = await plan_call(tool, raw)
     if tool.url_argument and "problem" not in plan:
         url = str(plan["arguments"].get(tool.url_argument))
-        if not urls.was_seen(url, served.instructions, transcript):
+        if not urls.was_seen(url, hosted.instructions, transcript):
             plan["unseen_url"] = True
     return plan
 

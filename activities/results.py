@@ -10,13 +10,13 @@ from typing import Annotated, Any
 from pydantic import Field
 from pydantic_core import to_json
 
-from onceward import redaction
 from onceward.core import names, sizes
 from onceward.core.errors import ToolError
 from onceward.core.messages import Message, observation
 from onceward.core.text import head, size_of, wellformed
-from onceward.store import Store
-from onceward.tools.definition import Tool, ToolContext, tool
+from onceward.runtime import redaction
+from onceward.runtime.store import Store
+from onceward.toolkit.definition import Tool, ToolContext, tool
 
 logger = logging.getLogger("onceward")
 

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from temporalio import activity
 from temporalio.common import MetricMeter
 
-from onceward import redaction
 from onceward.core.payloads import Caller
 from onceward.core.text import Json, clip
+from onceward.runtime import redaction
 
 if TYPE_CHECKING:
     from onceward.activities.tracing import Tracing

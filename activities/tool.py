@@ -13,7 +13,6 @@ from temporalio import activity
 from temporalio.common import RawValue
 from temporalio.exceptions import ApplicationError, ApplicationErrorCategory
 
-from onceward import redaction
 from onceward.activities import results
 from onceward.activities.catalog import Catalog, context_for
 from onceward.activities.fence import awaits_a_thread, fenced, uninterrupted
@@ -26,8 +25,9 @@ from onceward.core.errors import RetryableError, ToolError
 from onceward.core.messages import Outcome, observation
 from onceward.core.payloads import DEFAULT_VERSION, ToolReply, ToolRequest
 from onceward.core.text import head, printable
-from onceward.tools.definition import Tool
-from onceward.tools.toolbox import allows
+from onceward.runtime import redaction
+from onceward.toolkit.definition import Tool
+from onceward.toolkit.toolbox import allows
 
 logger = logging.getLogger("onceward")
 
@@ -105,9 +105,9 @@ class Attempt:
             raise self.retry(error, clean=False) from None
 
     async def read(self, tool: Tool, value: Any) -> ToolReply:
-        return await self.succeeded(await self.briskly(tool, tool.handler, value))
+        return await self.succeeded(await self.run_abandonable(tool, tool.handler, value))
 
-    async def briskly(self, tool: Tool, function: Any, value: Any) -> Any:
+    async def run_abandonable(self, tool: Tool, function: Any, value: Any) -> Any:
         """For code that changes nothing, and so may be abandoned at any moment."""
         with Heartbeat():
             try:
@@ -161,7 +161,7 @@ class Attempt:
             tool, value = await self.prepare()
             if tool.reconcile is None:
                 raise Refusal("the tool no longer has a reconcile function")
-            found = await self.briskly(tool, tool.reconcile, value)
+            found = await self.run_abandonable(tool, tool.reconcile, value)
         except RetryableError as error:
             raise self.retry(error, clean=False) from None
         except Exception as error:

@@ -13,7 +13,7 @@ from temporalio import activity
 
 from onceward.core.payloads import Caller
 from onceward.core.text import Json
-from onceward.settings import require
+from onceward.runtime.settings import require
 
 _W3C = TraceContextTextMapPropagator()
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from bench.stack import Json, Stack, cpu_seconds, fresh_stack, peak_rss_mb, wait_until
 from bench.workloads import PEERS, REPEATED, WORKLOADS, Workload
-from onceward.devserver import TUNING
+from onceward.runtime.devserver import TUNING
 
 CACHE = Path.home() / ".cache" / "onceward-bench"
 KILLS = 5

@@ -15,7 +15,7 @@ from temporalio.client import Client as TemporalClient
 
 from bench.stack import peak_rss_mb
 from onceward import Client
-from onceward.devserver import DevServer
+from onceward.runtime.devserver import DevServer
 from onceward.testing import Raw, ScriptedModel, call
 from tests.support import Processes
 

@@ -22,7 +22,7 @@ import psutil
 from temporalio.client import Client
 
 from bench.workloads import WARM_UP, Peer, Workload
-from onceward.devserver import find_binary
+from onceward.runtime.devserver import find_binary
 
 HERE = Path(__file__).resolve().parent
 Json = dict[str, Any]

@@ -12,7 +12,7 @@ from onceward.core.durations import Duration, seconds
 from onceward.core.errors import UsageError
 from onceward.core.wire import Text, Waiting
 from onceward.models.model import Model
-from onceward.tools.definition import Tool, ToolContext, Toolset
+from onceward.toolkit.definition import Tool, ToolContext, Toolset
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from onceward.devserver import DevServer
+from onceward.runtime.devserver import DevServer
 from tests.support import Ledger, Processes
 
 SHARED_SERVER = "TEST_TEMPORAL_ADDRESS"

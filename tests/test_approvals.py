@@ -12,10 +12,11 @@ from pydantic import AfterValidator, SecretStr
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-from onceward import Agent, Client, Limits, OncewardError, plugin, tool, webhook
+from onceward import Agent, Client, Limits, OncewardError, tool, webhook
 from onceward.client import inbox
+from onceward.runtime import plugin
+from onceward.runtime.worker import serving
 from onceward.testing import ScriptedModel, call
-from onceward.worker import serving
 from tests.support import Site, eventually, history, observations, outcomes, signal
 
 

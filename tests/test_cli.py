@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from onceward.devserver import find_binary, free_port
+from onceward.runtime.devserver import find_binary, free_port
 from onceward.testing import call
 from tests.models.wire import chat, error
 from tests.support import ROOT, eventually
@@ -212,7 +212,7 @@ def test_the_demo_ends_with_one_refund(processes):
 def test_the_embedded_server_keeps_a_run_across_ctrl_c(onceward, processes, ledger):
     port = free_port()  # In place of 7233, where the developer's own server may be.
     shim = (
-        f"from onceward import connection as c; c.USUAL_PORT = {port}; "
+        f"from onceward.runtime import connection as c; c.USUAL_PORT = {port}; "
         f"c.USUAL_ADDRESS = '127.0.0.1:{port}'; from onceward.cli import main; main()"
     )
     processes.model(onceward, [call("mail", item="a"), call("gated_mail", item="b"), "Done."])

@@ -5,8 +5,8 @@ import subprocess
 import yaml
 
 from onceward.core.payloads import DEFAULT_TIMEOUT
-from onceward.devserver import TUNING, find_binary
-from onceward.plugin import SHUTDOWN_MARGIN
+from onceward.runtime.devserver import TUNING, find_binary
+from onceward.runtime.plugin import SHUTDOWN_MARGIN
 from tests.support import ROOT, program
 
 

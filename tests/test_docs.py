@@ -7,7 +7,7 @@ import types
 import pytest
 
 from onceward.cli.parser import COMMANDS
-from onceward.settings import Settings
+from onceward.runtime.settings import Settings
 from onceward.testing import ScriptedModel, call
 from tests.support import ROOT
 

@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from onceward import Client
-from onceward.devserver import DevServer
+from onceward.runtime.devserver import DevServer
 from onceward.testing import call
 from tests.models.wire import error, in_turn
 from tests.support import Processes, eventually, program

@@ -8,7 +8,7 @@ import pytest
 from aiohttp import web
 
 from onceward import Agent, Client, Limits, ToolContext, tool
-from onceward.devserver import DevServer
+from onceward.runtime.devserver import DevServer
 from onceward.testing import Kit, call
 from tests.models.wire import chat, function
 from tests.support import QUICK, Processes, Site, handle, reset_scenario, signal

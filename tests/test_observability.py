@@ -8,7 +8,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from pydantic import BaseModel, SecretStr
 
 from onceward import Agent, tool
-from onceward.devserver import free_port
+from onceward.runtime.devserver import free_port
 from onceward.testing import call
 from tests.support import QUICK, ROOT, Site, eventually, history, observations, program
 

@@ -12,7 +12,7 @@ from temporalio.worker import Replayer
 
 from onceward import OncewardPlugin
 from onceward.core.state import State
-from onceward.devserver import DevServer
+from onceward.runtime.devserver import DevServer
 from onceward.testing import Kit
 from tests.stored.paths import PATHS
 from tests.support import ROOT, history

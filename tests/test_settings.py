@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from onceward import settings
 from onceward.core.errors import UsageError
+from onceward.runtime import settings
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from aiohttp import web
 from pydantic import BaseModel, SecretStr
 
 from onceward import Agent, Limits, RunFailed, tool
-from onceward.store import Store
+from onceward.runtime.store import Store
 from onceward.testing import Scenario, ScriptedModel, call
 from tests.models.wire import error
 from tests.support import Site, history, observations, outcomes

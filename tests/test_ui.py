@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 from playwright.sync_api import expect, sync_playwright
 
 from examples import support
-from onceward import connection
-from onceward.settings import Settings
+from onceward.runtime import connection
+from onceward.runtime.settings import Settings
 from onceward.testing import call
 from tests.support import outcomes, program
 

@@ -193,7 +193,7 @@ class Approvals:
         )
 
     def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        """For errands whose failure must neither block nor fail the run."""
+        """For helpers whose failure must neither block nor fail the run."""
 
         async def attempt() -> None:
             with contextlib.suppress(FailureError):

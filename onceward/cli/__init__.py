@@ -17,8 +17,8 @@ def main(argv: list[str] | None = None) -> NoReturn:
 
     from temporalio.service import RPCError
 
-    from onceward import settings
     from onceward.cli.output import say
+    from onceward.runtime import settings
 
     loop = asyncio if sys.platform == "win32" else import_module("uvloop")
     try:

@@ -10,9 +10,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from onceward import redaction, tools
+from onceward import tools
 from onceward.agent import Agent
 from onceward.core.errors import UsageError
+from onceward.runtime import redaction
 
 
 def default_assistant() -> Agent:

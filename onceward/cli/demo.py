@@ -13,7 +13,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onceward import connection
 from onceward.cli import FAILED, NO_FULL_ANSWER, demo_app, hosting, output
 from onceward.cli.demo_app import ledger
 from onceward.cli.keyboard import Keyboard
@@ -21,7 +20,8 @@ from onceward.cli.output import out, say
 from onceward.cli.watch import Watcher
 from onceward.client import Client
 from onceward.core.errors import OncewardError
-from onceward.settings import Settings
+from onceward.runtime import connection
+from onceward.runtime.settings import Settings
 from onceward.testing.scripted import ScriptedModel, call
 
 PROMPT = "The kettle from my order A-1001 arrived broken. Please refund the 49.90 that I paid."

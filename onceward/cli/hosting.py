@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator
 from temporalio.client import Client
 from temporalio.runtime import Runtime
 
-from onceward import connection
 from onceward.cli.output import say
-from onceward.settings import Settings, data_folder
+from onceward.runtime import connection
+from onceward.runtime.settings import Settings, data_folder
 
 
 @contextlib.asynccontextmanager
@@ -24,7 +24,7 @@ async def server(
     else:
         yield client, False
         return
-    from onceward.devserver import DevServer
+    from onceward.runtime.devserver import DevServer
 
     database = data_folder() / "temporal.sqlite"
     async with DevServer(connection.USUAL_PORT, database) as embedded:

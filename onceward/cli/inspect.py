@@ -6,7 +6,7 @@ from onceward.cli import output
 from onceward.cli.output import out, out_json
 from onceward.client import Client
 from onceward.core.text import one_line
-from onceward.settings import Settings
+from onceward.runtime.settings import Settings
 
 
 async def status_command(args: Namespace, settings: Settings) -> None:

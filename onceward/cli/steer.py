@@ -7,7 +7,7 @@ from argparse import Namespace
 from onceward.cli import output
 from onceward.cli.output import out, out_json
 from onceward.client import Client
-from onceward.settings import Settings
+from onceward.runtime.settings import Settings
 
 
 def login_name() -> str | None:

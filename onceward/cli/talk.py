@@ -8,7 +8,6 @@ from argparse import Namespace
 from collections.abc import AsyncIterator
 from dataclasses import asdict
 
-from onceward import connection
 from onceward.cli import NO_FULL_ANSWER, hosting, output
 from onceward.cli.keyboard import Keyboard
 from onceward.cli.output import out, out_json, say
@@ -18,7 +17,8 @@ from onceward.client.rpc import NoRun, NoWorker
 from onceward.core import sizes, wire
 from onceward.core.errors import OncewardError, RunFailed, UsageError
 from onceward.core.text import shell_word
-from onceward.settings import Settings
+from onceward.runtime import connection
+from onceward.runtime.settings import Settings
 
 
 def _one_screen() -> bool:
@@ -60,7 +60,7 @@ async def _served(args: Namespace, settings: Settings) -> AsyncIterator[Client]:
                     f"No worker polls the task queue {client.task_queue}. Start `onceward worker`."
                 )
             from onceward.cli import app
-            from onceward.worker import serving
+            from onceward.runtime.worker import serving
 
             await stack.enter_async_context(
                 serving(temporal, agents or app.load(None), client.task_queue)

@@ -4,13 +4,13 @@ import asyncio
 from argparse import Namespace
 from contextlib import AsyncExitStack
 
-from onceward import redaction
 from onceward.activities.catalog import open_tools, with_subagents
 from onceward.cli import FAILED, app
 from onceward.cli.output import out, out_json
 from onceward.core.text import Json, clip, one_line, show
-from onceward.settings import Settings
-from onceward.tools.definition import Tool, call
+from onceward.runtime import redaction
+from onceward.runtime.settings import Settings
+from onceward.toolkit.definition import Tool, call
 
 HEALTH_TIMEOUT = 10
 

@@ -11,8 +11,8 @@ from temporalio.runtime import PrometheusConfig, Runtime, TelemetryConfig
 
 from onceward.cli import app, hosting
 from onceward.core.errors import UsageError
-from onceward.settings import Settings
-from onceward.worker import serving
+from onceward.runtime.settings import Settings
+from onceward.runtime.worker import serving
 
 logger = logging.getLogger("onceward")
 

@@ -11,12 +11,12 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from onceward import connection, settings
 from onceward.client import inbox
 from onceward.client.run import Result, Run
 from onceward.core import names, wire
 from onceward.core.errors import OncewardError, UsageError
 from onceward.core.text import Json, code_span
+from onceward.runtime import connection, settings
 
 if TYPE_CHECKING:
     from onceward.agent import Agent

@@ -13,7 +13,6 @@ import openai
 import orjson
 from pydantic import HttpUrl
 
-from onceward import redaction
 from onceward.core.durations import seconds
 from onceward.core.errors import UsageError
 from onceward.core.messages import Message
@@ -22,7 +21,8 @@ from onceward.models import chat, responses
 from onceward.models.completion import Completion
 from onceward.models.errors import ModelError, classify
 from onceward.models.model import Model
-from onceward.models.prices import Tariff
+from onceward.models.prices import ModelFacts
+from onceward.runtime import redaction
 
 logger = logging.getLogger("onceward")
 
@@ -83,7 +83,7 @@ class Endpoint:
         self.api = model.api or ("responses" if is_first_party(url) else "chat")
         self.format = responses if self.api == "responses" else chat
         self.origin = digest(url, self.api, model.name, length=8)
-        self.tariff = Tariff(model, url)
+        self.facts = ModelFacts(model, url)
         self._settings = dict(model.settings)
         if model.max_output_tokens:
             chat_name = "max_completion_tokens" if is_first_party(url) else "max_tokens"

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
-from onceward.redaction import redact
+from onceward.runtime.redaction import redact
 
 Kind = Literal[
     "unavailable",  # Try again.

@@ -9,7 +9,7 @@ from onceward.models.completion import Completion
 from onceward.models.model import Model
 
 
-class Tariff:
+class ModelFacts:
     def __init__(self, model: Model, base_url: str) -> None:
         self._own = model.price
         self._listed = None

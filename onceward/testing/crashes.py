@@ -7,7 +7,7 @@ from typing import Any
 from temporalio import activity
 
 from onceward.agent import Agent
-from onceward.tools.definition import Function, Tool, ToolContext
+from onceward.toolkit.definition import Function, Tool, ToolContext
 
 
 class Crashes:

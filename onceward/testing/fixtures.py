@@ -24,7 +24,7 @@ def onceward_portal() -> Iterator["BlockingPortal"]:
 @pytest.fixture(scope="session")
 def onceward_address(onceward_portal: "BlockingPortal") -> Iterator[str]:
     """Override this to use another server."""
-    from onceward.devserver import DevServer
+    from onceward.runtime.devserver import DevServer
 
     with onceward_portal.wrap_async_context_manager(DevServer()) as server:
         yield server.address

@@ -17,10 +17,10 @@ from onceward.agent import Agent, Subagent
 from onceward.client import Client, Result, Run
 from onceward.core import wire
 from onceward.core.text import Json, show
+from onceward.runtime.worker import serving
 from onceward.testing.crashes import Crashes
 from onceward.testing.scripted import Script, ScriptedModel
-from onceward.tools.definition import Tool
-from onceward.worker import serving
+from onceward.toolkit.definition import Tool
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from onceward.core.errors import ToolError
-from onceward.tools.definition import tool
+from onceward.toolkit.definition import tool
 
 MAX_DIGITS = 1000
 SHOWN_DIGITS = 30

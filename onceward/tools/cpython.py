@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from onceward.core.errors import ToolError, UsageError
-from onceward.tools.definition import Tool, tool
+from onceward.toolkit.definition import Tool, tool
 
 OUTPUT_BYTES = 100_000
 SCRATCH_BYTES = 64_000_000

@@ -10,10 +10,10 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from onceward import redaction
 from onceward.core.errors import RetryableError, ToolError, UsageError
 from onceward.core.text import Json
-from onceward.settings import require
+from onceward.runtime import redaction
+from onceward.runtime.settings import require
 
 MAX_VALUE_BYTES = 10_000_000
 

@@ -11,8 +11,8 @@ from yarl import URL
 
 from onceward.core.errors import RetryableError, ToolError
 from onceward.core.urls import is_public
-from onceward.settings import require
-from onceward.tools.definition import Tool, call, tool
+from onceward.runtime.settings import require
+from onceward.toolkit.definition import Tool, call, tool
 
 with warnings.catch_warnings(action="ignore"):  # About SOCKS support, which is not used.
     trafilatura = require("trafilatura", "web", "fetch_url")

@@ -5,7 +5,7 @@ import ast
 import pydantic_monty as monty
 
 from onceward.core.errors import ToolError
-from onceward.tools.definition import tool
+from onceward.toolkit.definition import tool
 
 SECONDS = 10
 MEMORY_BYTES = 256_000_000

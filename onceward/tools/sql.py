@@ -5,8 +5,8 @@ from typing import Unpack
 
 from onceward.core.errors import RetryableError, ToolError, UsageError
 from onceward.core.text import Json
+from onceward.toolkit.definition import Options, Tool
 from onceward.tools.databases import Bounds, PostgreSQL, SQLite, open_database
-from onceward.tools.definition import Options, Tool
 
 MAX_SCHEMA = 12_000
 SCHEMA_BOUNDS = Bounds(rows=2000, seconds=10)

@@ -19,7 +19,7 @@ from temporalio.client import Client as TemporalClient
 from temporalio.service import RPCError
 
 from onceward import Client, RunCancelled
-from onceward.devserver import DevServer
+from onceward.runtime.devserver import DevServer
 from onceward.testing import ScriptedModel, call
 from tests.chaos import invariants
 from tests.support import Ledger, Processes, reset

@@ -14,8 +14,8 @@ from temporalio import activity
 from temporalio.common import RetryPolicy
 
 from onceward import Agent, Client, Limits, ToolContext, tool
+from onceward.runtime.worker import serving
 from onceward.testing import Scenario, ScriptedModel, call
-from onceward.worker import serving
 from tests.models.wire import error, in_turn
 from tests.support import handle, history, reset_scenario, signal
 

@@ -18,7 +18,7 @@ from aiohttp import web
 from temporalio.client import Client as TemporalClient
 
 from onceward import Client, OncewardError
-from onceward.devserver import DevServer
+from onceward.runtime.devserver import DevServer
 from onceward.testing import ScriptedModel
 from tests.support import ROOT, Ledger, Processes, eventually, program, reset
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from onceward import Agent, Limits, Model, Tool, ToolContext, tool
 from onceward.activities.planning import fingerprint
 from onceward.core.errors import UsageError
-from onceward.tools.toolbox import Toolbox
+from onceward.toolkit.toolbox import Toolbox
 
 
 class Address(BaseModel):

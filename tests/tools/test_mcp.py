@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from onceward import Agent, OncewardError
-from onceward.devserver import free_port
+from onceward.runtime.devserver import free_port
 from onceward.testing import call
 from onceward.tools import MCP
 from tests.support import eventually, observations, outcomes

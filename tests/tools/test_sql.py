@@ -11,7 +11,7 @@ import pytest
 
 from onceward import ToolError
 from onceward.core.errors import UsageError
-from onceward.devserver import free_port
+from onceward.runtime.devserver import free_port
 from onceward.tools import sql_execute, sql_query
 
 TABLE = """DROP TABLE IF EXISTS items; CREATE TABLE items (id integer PRIMARY KEY, name text);

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadCodec
 
-from onceward import redaction
 from onceward.core.errors import UsageError
+from onceward.runtime import redaction
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore

@@ -4,10 +4,10 @@ import logging
 import re
 from collections import Counter
 
-from onceward import redaction
 from onceward.core.errors import UsageError
 from onceward.core.text import digest
-from onceward.tools.definition import Tool, ToolContext, call
+from onceward.runtime import redaction
+from onceward.toolkit.definition import Tool, ToolContext, call
 
 logger = logging.getLogger("onceward")
 

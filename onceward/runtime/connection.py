@@ -9,9 +9,9 @@ from temporalio.envconfig import ClientConfig, ClientConnectConfig
 from temporalio.runtime import Runtime
 from temporalio.service import GrpcCompression
 
-from onceward import redaction
 from onceward.core.errors import OncewardError, UsageError
-from onceward.settings import Settings, decode_keys, require
+from onceward.runtime import redaction
+from onceward.runtime.settings import Settings, decode_keys, require
 
 USUAL_PORT = 7233
 USUAL_ADDRESS = f"127.0.0.1:{USUAL_PORT}"
@@ -34,7 +34,7 @@ def data_converter(settings: Settings) -> DataConverter:
     if not settings.encryption_keys:
         return DataConverter.default
     require("cryptography", "encryption", "ONCEWARD_ENCRYPTION_KEYS")
-    from onceward.encryption import encrypting
+    from onceward.runtime.encryption import encrypting
 
     return encrypting(decode_keys(settings.encryption_keys))
 

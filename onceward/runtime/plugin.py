@@ -7,20 +7,20 @@ import os
 import time
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
+from typing import Any
 
 from temporalio import activity
 from temporalio.api.enums.v1 import IndexedValueType
 from temporalio.api.operatorservice.v1 import AddSearchAttributesRequest
 from temporalio.client import Client
-from temporalio.common import MetricMeter
+from temporalio.common import MetricMeter, RawValue
 from temporalio.plugin import SimplePlugin
 from temporalio.runtime import Runtime
 from temporalio.service import RPCError
 from temporalio.worker import Worker, WorkerConfig
 
-from onceward import settings
 from onceward.activities.catalog import Catalog, with_subagents
-from onceward.activities.errands import Errands
+from onceward.activities.helpers import HelperActivities
 from onceward.activities.model import ModelActivities
 from onceward.activities.telemetry import Telemetry
 from onceward.activities.tool import ToolActivities
@@ -29,9 +29,10 @@ from onceward.agent import Agent
 from onceward.client import inbox
 from onceward.core import names
 from onceward.core.errors import UsageError
-from onceward.sandbox import passing_the_core
-from onceward.store import Store
-from onceward.tools.definition import Tool
+from onceward.runtime import settings
+from onceward.runtime.sandbox import sharing_our_modules
+from onceward.runtime.store import Store
+from onceward.toolkit.definition import Tool
 from onceward.workflows.agent import AgentWorkflow
 from onceward.workflows.limiter import RateLimiter
 
@@ -53,33 +54,33 @@ class OncewardPlugin(SimplePlugin):
         transcripts = Transcripts()
         model = ModelActivities(self._catalog, transcripts, self._telemetry)
         tools = ToolActivities(self._catalog, transcripts, self._telemetry)
-        errands = Errands(self._catalog)
+        self._tools = tools
+        helpers = HelperActivities(self._catalog)
         super().__init__(
             "onceward",
             workflows=[AgentWorkflow, RateLimiter],
             activities=[
                 *(model.ask, model.shrink, tools.run, tools.reconcile),
                 *(
-                    errands.replan,
-                    errands.check_deadline,
-                    errands.notify,
-                    errands.reserve,
-                    errands.store,
+                    helpers.replan,
+                    helpers.check_deadline,
+                    helpers.notify,
+                    helpers.reserve,
+                    helpers.store,
                 ),
             ],
-            workflow_runner=passing_the_core,
+            workflow_runner=sharing_our_modules,
         )
 
     def configure_worker(self, config: WorkerConfig) -> WorkerConfig:
         if not self.agents:
             raise UsageError("A worker needs at least one agent.")
         tools = [item for agent in with_subagents(self.agents) for item in agent.tools]
-        taken = {activity._Definition.must_from_callable(f).name for f in config["activities"]}
-        for item in tools:
-            if isinstance(item, Tool) and item.name in taken:
-                raise UsageError(
-                    f"The tool {item.name} has the name of one of the worker's activities."
-                )
+        if config["activities"]:
+            # A call is an activity named after its tool. The worker refuses a name that it has
+            # twice, so none of the host's activities can be taken for a tool.
+            named = {item.name for item in tools if isinstance(item, Tool)}
+            config["activities"] = [*config["activities"], *map(self._tool_activity, named)]
         writes = [item for item in tools if not isinstance(item, Tool) or item.effect != "read"]
         longest = max((item.timeout_seconds for item in writes), default=0)
         config["graceful_shutdown_timeout"] = max(
@@ -90,6 +91,13 @@ class OncewardPlugin(SimplePlugin):
             config["max_heartbeat_throttle_interval"], STREAM_THROTTLE
         )
         return super().configure_worker(config)
+
+    def _tool_activity(self, name: str) -> Callable[[RawValue], Awaitable[Any]]:
+        @activity.defn(name=name)
+        async def run(given: RawValue) -> Any:
+            return await self._tools.run([given])
+
+        return run
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         client, configured = worker.client, settings.load()

@@ -14,8 +14,8 @@ import platformdirs
 from temporalio.client import Client
 from temporalio.testing import WorkflowEnvironment
 
-from onceward.connection import UI_PORT_OFFSET
 from onceward.core.errors import OncewardError
+from onceward.runtime.connection import UI_PORT_OFFSET
 
 TUNING = [
     "history.transferProcessorMaxPollRPS=10000",

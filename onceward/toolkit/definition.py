@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import KW_ONLY, dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any, Self, TypedDict, Unpack, get_args, overload
 
@@ -17,8 +18,8 @@ from onceward.core.durations import Duration, seconds
 from onceward.core.errors import UsageError
 from onceward.core.payloads import DEFAULT_TIMEOUT, DEFAULT_VERSION, Effect
 from onceward.core.text import Json
-from onceward.tools.signatures import FunctionSignature, SchemaSignature, Signature
-from onceward.tools.signatures import ToolContext as ToolContext
+from onceward.toolkit.signatures import FunctionSignature, SchemaSignature, Signature
+from onceward.toolkit.signatures import ToolContext as ToolContext
 
 Function = Callable[..., Any]
 
@@ -27,6 +28,7 @@ class Options(TypedDict, total=False):
     effect: Effect
     approval: bool | Callable[[Any], Any] | None
     reconcile: Function | None
+    repeatable: bool
     timeout: Duration
     retry: RetryPolicy | None
     untrusted: bool
@@ -47,6 +49,7 @@ class Tool:
     effect: Effect = "once"
     approval: bool | Callable[[Any], Any] | None = None  # By default, writes ask.
     reconcile: Function | None = None
+    repeatable: bool = False  # An identical write for the same message needs no approval.
     timeout: Duration = DEFAULT_TIMEOUT
     retry: RetryPolicy | None = None
     untrusted: bool = False
@@ -74,8 +77,10 @@ class Tool:
             raise ValueError("a read has no effect to reconcile")
         if inspect.isgeneratorfunction(self.handler) or inspect.isasyncgenfunction(self.handler):
             raise ValueError("it must return its result, not yield")
+        if self.repeatable and self.effect == "read":
+            raise ValueError("only a write can be repeatable: reads always may repeat")
         if self.retry:
-            self.retry._validate()
+            _check_retry(self.retry)
 
     @classmethod
     def from_function(
@@ -120,6 +125,18 @@ class Tool:
     async def invoke(self, function: Function, ctx: ToolContext, value: Any) -> Any:
         args, kwargs = self.signature.bind(function, ctx, value)
         return await call(function, *args, **kwargs)
+
+
+def _check_retry(retry: RetryPolicy) -> None:
+    """Temporal would refuse these only when the call is scheduled, and the run would hang."""
+    if retry.maximum_attempts == 1:
+        return
+    if retry.maximum_attempts < 0 or retry.initial_interval < timedelta():
+        raise ValueError("retry cannot have a negative number of attempts or interval")
+    if retry.backoff_coefficient < 1:
+        raise ValueError("retry needs a backoff_coefficient of at least 1")
+    if retry.maximum_interval and retry.maximum_interval < retry.initial_interval:
+        raise ValueError("retry has a maximum_interval below its initial_interval")
 
 
 class Toolset(ABC):

@@ -8,17 +8,17 @@ from temporalio.client import WithStartWorkflowOperation
 from temporalio.common import WorkflowIDConflictPolicy
 from temporalio.exceptions import ApplicationError
 
-from onceward import redaction
 from onceward.activities import results
 from onceward.activities.catalog import Catalog
 from onceward.activities.planning import plan_call, refused
 from onceward.core import names, wire
 from onceward.core.payloads import ReplanRequest, Reservation
 from onceward.core.text import digest
-from onceward.tools.definition import call
+from onceward.runtime import redaction
+from onceward.toolkit.definition import call
 
 
-class Errands:
+class HelperActivities:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
 

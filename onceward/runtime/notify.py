@@ -4,10 +4,10 @@ from collections.abc import Awaitable, Callable
 
 import httpx2
 
-from onceward import redaction
 from onceward.core.errors import UsageError
 from onceward.core.text import Json, clip, show
 from onceward.core.wire import Waiting
+from onceward.runtime import redaction
 
 SLACK_SECTION_LIMIT = 3000
 

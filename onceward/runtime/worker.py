@@ -11,7 +11,7 @@ from temporalio.worker import Worker
 
 from onceward.agent import Agent
 from onceward.core.errors import OncewardError
-from onceward.plugin import OncewardPlugin
+from onceward.runtime.plugin import OncewardPlugin
 
 # Calls mostly wait on the network, so a slot is cheap.
 ACTIVITY_SLOTS = 5000

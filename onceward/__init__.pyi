@@ -1,0 +1,14 @@
+from .agent import Agent as Agent
+from .agent import Limits as Limits
+from .client import Client as Client
+from .core.errors import OncewardError as OncewardError
+from .core.errors import RetryableError as RetryableError
+from .core.errors import RunCancelled as RunCancelled
+from .core.errors import RunFailed as RunFailed
+from .core.errors import ToolError as ToolError
+from .models.model import Model as Model
+from .runtime.notify import webhook as webhook
+from .runtime.plugin import OncewardPlugin as OncewardPlugin
+from .toolkit.definition import Tool as Tool
+from .toolkit.definition import ToolContext as ToolContext
+from .toolkit.definition import tool as tool

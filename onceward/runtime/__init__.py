@@ -1,0 +1,1 @@
+"""What hosts agents: the worker, its connection, settings and storage."""

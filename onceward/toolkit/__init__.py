@@ -1,0 +1,1 @@
+"""How a function, a schema or an MCP server becomes a tool."""

@@ -1,0 +1,9 @@
+from .arithmetic import calculator as calculator
+from .cpython import run_cpython as run_cpython
+from .fetch import fetch_url as fetch_url
+from .mcp import MCP as MCP
+from .python import run_python as run_python
+from .search import searxng as searxng
+from .search import web_search as web_search
+from .sql import sql_execute as sql_execute
+from .sql import sql_query as sql_query
