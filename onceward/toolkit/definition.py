@@ -92,8 +92,11 @@ class Tool:
         **options: Unpack[Options],
     ) -> Self:
         name = name or getattr(function, "__name__", "")
+        may_ask = options.get("effect") != "read" or bool(
+            options.get("approval") or options.get("url_argument")
+        )
         try:
-            signature = FunctionSignature(function, options.get("reconcile"))
+            signature = FunctionSignature(function, options.get("reconcile"), may_ask)
             return cls(name, description or signature.description, signature, function, **options)
         except Exception as error:
             raise UsageError(f"Tool {name or function}: {error}") from error

@@ -1,20 +1,34 @@
 """A tool's parameters: the schema that the model sees, and the check of what it sends."""
 
+import copy
 import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from decimal import Context, Decimal
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, is_dataclass
 from itertools import islice
 from types import SimpleNamespace
 from typing import Annotated, Any, Protocol, get_args, get_type_hints
 
 import docstring_parser
-from pydantic import ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, Secret, TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_json, to_jsonable_python
+from pydantic_core import MISSING, to_json
 
 from onceward.core import sizes
-from onceward.core.text import Json, clip
+from onceward.core.text import Json, clip, explain
+from onceward.toolkit.shown import (
+    LEAVES,
+    Place,
+    Replay,
+    Unshowable,
+    check_showable,
+    needs_generator,
+    present,
+    stored,
+)
+
+MAX_ITEMS = 1_000_000  # An iterator may be endless.
+_UNSHOWABLE = "cannot be shown to an approver"
 
 
 @dataclass(frozen=True)
@@ -48,22 +62,40 @@ class Signature(Protocol):
         """The arguments with which to call the handler, or its `reconcile` function."""
 
 
-def _identity(value: Any) -> Any:
-    if value is None or isinstance(value, str | int):
+def _rewound(value: Any, holder: Callable[[list[Any]], Any] = Replay) -> Any:
+    """`value` with each iterator's items in a new `holder`. It copies: a default may be shared."""
+    if isinstance(value, Iterator):
+        items = value.items if isinstance(value, Replay) else list(islice(value, MAX_ITEMS + 1))
+        if len(items) > MAX_ITEMS:
+            raise ValueError(f"it yields over {MAX_ITEMS:,} items")
+        return holder([_rewound(item, holder) for item in items])
+    parts: Mapping[Any, Any]
+    if isinstance(value, LEAVES):
         return value
-    if isinstance(value, float):
-        return int(value) if value.is_integer() else value
-    if isinstance(value, Decimal):
-        return str(value.normalize(Context(prec=len(value.as_tuple().digits), traps=[])))
-    if isinstance(value, Mapping):
-        return {str(key): _identity(item) for key, item in value.items()}
-    if isinstance(value, set | frozenset):
-        return sorted(map(_identity, value), key=repr)
-    if isinstance(value, list | tuple):
-        return [_identity(item) for item in value]
-    if hasattr(value, "get_secret_value"):
-        return _identity(value.get_secret_value())
-    return to_jsonable_python(value, bytes_mode="base64", fallback=str)
+    if is_record := isinstance(value, BaseModel) or is_dataclass(type(value)):
+        parts = stored(value)
+    elif isinstance(value, Secret):
+        parts = {0: value.get_secret_value()}
+    elif isinstance(value, dict | list | tuple | deque | set | frozenset):
+        parts = value if isinstance(value, dict) else dict(enumerate(value))
+    else:
+        return value
+    changed = {key: new for key, old in parts.items() if (new := _rewound(old, holder)) is not old}
+    if not changed:
+        return value
+    if is_record or isinstance(value, dict | list | deque):
+        value = copy.copy(value)
+        for key, new in changed.items():
+            if not is_record:
+                value[key] = new
+            elif key in (getattr(value, "model_extra", None) or ()):
+                value.model_extra[key] = new
+            else:
+                object.__setattr__(value, key, new)  # It may be frozen.
+        return value
+    items = list({**parts, **changed}.values())
+    positional = isinstance(value, Secret) or hasattr(value, "_fields")
+    return type(value)(*items) if positional else type(value)(items)
 
 
 class _Untitled(GenerateJsonSchema):
@@ -91,7 +123,13 @@ def _context_parameters(function: Callable[..., Any]) -> list[str]:
 
 
 class FunctionSignature:
-    def __init__(self, function: Callable[..., Any], reconcile: Callable[..., Any] | None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        reconcile: Callable[..., Any] | None,
+        may_ask: bool = True,
+    ) -> None:
+        self._may_ask = may_ask
         doc = docstring_parser.parse(inspect.getdoc(getattr(function, "func", function)) or "")
         self.description = (doc.description or "").strip()
         described = {item.arg_name: item.description for item in doc.params}
@@ -114,6 +152,8 @@ class FunctionSignature:
             self._names[slot] = name
         config = ConfigDict(extra="forbid", allow_inf_nan=False)
         self._model = create_model("arguments", __config__=config, **fields)
+        self._generators = [name for name in self._names.values() if needs_generator(hints[name])]
+        self._parameters = self._lay_out(hints)
         self.schema = self._model.model_json_schema(schema_generator=_Untitled)
         del self.schema["title"]
         if reconcile:
@@ -123,18 +163,54 @@ class FunctionSignature:
             except TypeError as error:
                 raise ValueError(f"reconcile must take the tool's parameters: {error}") from None
 
+    def _lay_out(self, hints: Json) -> list[tuple[str, str, Place]]:
+        """For each parameter: its slot, its key among the arguments, and its place."""
+        [record] = Place([TypeAdapter(self._model).core_schema], {}).records
+        parameters = []
+        for slot, name in self._names.items():
+            place = record.fields[slot][1]
+            if self._may_ask:
+                try:
+                    check_showable(hints[name], place)
+                except Unshowable as error:
+                    raise ValueError(f"its parameter {name} {_UNSHOWABLE}: {error}") from None
+            parameters.append((slot, self._model.model_fields[slot].alias or name, place))
+        if len({key for _, key, _ in parameters}) < len(parameters):
+            raise ValueError("two of its parameters have the same alias")
+        return parameters
+
     def validate(self, raw: Json) -> Arguments:
         model = self._model.model_validate_json(to_json(raw), extra="forbid")
-        value = SimpleNamespace(
-            **{name: getattr(model, slot) for slot, name in self._names.items()}
-        )
-        shown = model.model_dump(mode="json", by_alias=True, warnings=False)
-        return Arguments(value, shown, _identity(model.model_dump(by_alias=True, warnings=False)))
+        values, shown, identity = {}, {}, {}
+        for slot, key, place in self._parameters:
+            value = getattr(model, slot)
+            try:
+                try:
+                    if value is not MISSING:
+                        shown[key], identity[key] = present(value, place)
+                except Unshowable:  # An iterator may be the cause, or be hidden behind it.
+                    value = _rewound(
+                        value, Replay if self._names[slot] in self._generators else list
+                    )
+                    shown[key], identity[key] = present(value, place)
+            except Unshowable as error:
+                if self._may_ask:
+                    raise ValueError(f"{key} {_UNSHOWABLE}: {error}") from None
+                if key in raw:  # Only logs show it, and what was sent may hold a secret.
+                    shown[key], identity[key] = f"<{type(value).__name__}>", raw[key]
+            except ValueError as error:
+                raise ValueError(f"{key}: {explain(error)}") from None
+            values[self._names[slot]] = value
+        # A computed field may have read from a generator.
+        return Arguments(SimpleNamespace(**self._fresh(values)), shown, identity)
+
+    def _fresh(self, values: Json) -> Json:
+        return values | {name: _rewound(values[name]) for name in self._generators}
 
     def bind(
         self, function: Callable[..., Any], ctx: ToolContext, value: Any
     ) -> tuple[tuple[Any, ...], Json]:
-        return (), vars(value) | dict.fromkeys(self._contexts[function], ctx)
+        return (), self._fresh(vars(value)) | dict.fromkeys(self._contexts[function], ctx)
 
 
 class SchemaSignature:
@@ -169,7 +245,7 @@ class SchemaSignature:
         ]
         if problems:
             raise ValueError("; ".join(problem.removeprefix(": ") for problem in problems))
-        return Arguments(raw, raw, _identity(raw))
+        return Arguments(raw, raw, present(raw)[1])
 
     def bind(
         self, function: Callable[..., Any], ctx: ToolContext, value: Any
