@@ -21,7 +21,7 @@ from onceward.runtime.store import Store
 from onceward.toolkit.definition import Tool, ToolContext
 from onceward.toolkit.toolbox import Toolbox
 
-SMALLEST_ROOM = 3000
+SMALLEST_LIMIT = 3000
 
 
 def with_subagents(agents: Sequence[Agent]) -> list[Agent]:
@@ -75,8 +75,8 @@ class HostedAgent:
         overhead = len(self.instructions) + len(orjson.dumps(self.offer(endpoints[0], frozenset())))
         # A fifth of the window is left for the reply.
         windows = filter(None, (endpoint.facts.context_window for endpoint in endpoints))
-        rooms = [window * BYTES_PER_TOKEN * 4 // 5 - overhead for window in windows]
-        self._room = max(SMALLEST_ROOM, min([sizes.TRANSCRIPT, *rooms]))
+        limits = [window * BYTES_PER_TOKEN * 4 // 5 - overhead for window in windows]
+        self._transcript_limit = max(SMALLEST_LIMIT, min([sizes.TRANSCRIPT, *limits]))
 
     def offer(self, endpoint: Endpoint, hidden: frozenset[str]) -> list[orjson.Fragment]:
         described = self._described[endpoint.api]
@@ -84,21 +84,21 @@ class HostedAgent:
 
     def policy(self, indexed: bool, metered: bool) -> Policy:
         limits = self.agent.limits
-        return {
-            "agent": self.agent.name,
-            "max_steps": limits.max_steps,
-            "max_tokens": limits.max_tokens,
-            "max_cost_usd": None if limits.max_cost_usd is None else float(limits.max_cost_usd),
-            "approval_timeout": seconds(limits.approval_timeout),
-            "user_calls_per_minute": limits.user_calls_per_minute,
-            "idle_timeout": seconds(limits.idle_timeout),
-            "model_timeout": max(seconds(endpoint.model.timeout) for endpoint in self.endpoints),
-            "room": self._room,
-            "guard_untrusted": bool(self.agent.guard_untrusted),
-            "notify": self.agent.notify is not None,
-            "indexed": indexed,
-            "metered": metered,
-        }
+        return Policy(
+            agent=self.agent.name,
+            max_steps=limits.max_steps,
+            max_tokens=limits.max_tokens,
+            max_cost_usd=None if limits.max_cost_usd is None else float(limits.max_cost_usd),
+            approval_timeout=seconds(limits.approval_timeout),
+            user_calls_per_minute=limits.user_calls_per_minute,
+            idle_timeout=seconds(limits.idle_timeout),
+            model_timeout=max(seconds(endpoint.model.timeout) for endpoint in self.endpoints),
+            transcript_limit=self._transcript_limit,
+            guard_untrusted=bool(self.agent.guard_untrusted),
+            notify=self.agent.notify is not None,
+            indexed=indexed,
+            metered=metered,
+        )
 
 
 class Catalog:
@@ -132,8 +132,8 @@ class Catalog:
                         "Give its Model a price=(input, output) in dollars per million tokens."
                     )
 
-    def find(self, caller: Caller, new_run: bool = False) -> HostedAgent:
-        name = caller.get("agent") or next(iter(self.hosted))
+    def find(self, name: str | None, new_run: bool = False) -> HostedAgent:
+        name = name or next(iter(self.hosted))
         if name not in self.hosted:
             # A run that is under way can wait for a worker that knows its agent.
             raise ApplicationError(

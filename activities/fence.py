@@ -38,15 +38,6 @@ async def fenced(deadline: float, work: Coroutine[Any, Any, T]) -> T:
         raise RuntimeError(f"the tool raised {type(error).__name__}") from error
 
 
-def awaits_a_thread(task: asyncio.Task[Any], work: Any) -> bool:
-    """Cancelling such a task leaves the thread running. This sees executors' and anyio's."""
-    while code := getattr(work, "cr_code", None):
-        if code.co_name == "run_sync_in_worker_thread":
-            return True
-        work = work.cr_await
-    return not task.done() and "_chain_future" in repr(task)
-
-
 async def uninterrupted(work: Coroutine[Any, Any, T]) -> T:
     """Shutdown, pause and reset all cancel an activity. A write must finish and report."""
     task = asyncio.create_task(work)

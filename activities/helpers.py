@@ -13,6 +13,7 @@ from onceward.activities.catalog import Catalog
 from onceward.activities.planning import plan_call, refused
 from onceward.core import names, wire
 from onceward.core.payloads import ReplanRequest, Reservation
+from onceward.core.records import dump
 from onceward.core.text import digest
 from onceward.runtime import redaction
 from onceward.toolkit.definition import call
@@ -25,10 +26,10 @@ class HelperActivities:
     @activity.defn(name=names.REPLAN)
     async def replan(self, given: Any) -> Any:
         request: ReplanRequest = given
-        tool = self._catalog.find(request["caller"]).toolbox.by_name.get(request["tool"])
+        tool = self._catalog.find(request["caller"]["agent"]).toolbox.by_name.get(request["tool"])
         if tool is None:
-            return refused(request["tool"], "the tool is no longer available", None)
-        return await plan_call(tool, request["arguments"])
+            return dump(refused(request["tool"], "the tool is no longer available", None))
+        return dump(await plan_call(tool, request["arguments"]))
 
     @activity.defn(name=names.CHECK_DEADLINE)
     async def check_deadline(self, request: Any) -> bool:
@@ -48,11 +49,12 @@ class HelperActivities:
 
     @activity.defn(name=names.NOTIFY)
     async def notify(self, request: Any) -> None:
-        if notifier := self._catalog.find({"scope": "", "agent": request["agent"]}).agent.notify:
+        if notifier := self._catalog.find(request["agent"]).agent.notify:
             try:
                 await call(notifier, request["waiting"])
             except Exception as error:
-                raise ApplicationError(f"Notifying failed: {redaction.describe(error)}") from None
+                message = f"Notifying failed: {redaction.describe(error)}"
+                raise ApplicationError(message, type="NotNotified") from None
 
     @activity.defn(name=names.RESERVE)
     async def reserve(self, given: Any) -> Any:

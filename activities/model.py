@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -15,10 +16,22 @@ from onceward.activities.heartbeat import Heartbeat
 from onceward.activities.replies import interpret
 from onceward.activities.telemetry import Telemetry
 from onceward.activities.transcripts import Transcripts
-from onceward.core import names, shrinking
+from onceward.core import names, parsing, shrinking
 from onceward.core.durations import seconds
 from onceward.core.messages import Message, note, with_calls
-from onceward.core.payloads import NOTHING_SPENT, ModelReply, ModelRequest, Shrunk, Spend, model_key
+from onceward.core.payloads import (
+    NOTHING_SPENT,
+    Final,
+    Mistake,
+    ModelReply,
+    ModelRequest,
+    Overflow,
+    Said,
+    Shrunk,
+    Spend,
+    model_key,
+)
+from onceward.core.records import dump
 from onceward.core.text import clip, wellformed
 from onceward.models.completion import Completion
 from onceward.models.endpoint import Endpoint
@@ -41,23 +54,26 @@ class ModelActivities:
     # Inputs are typed Any, or the SDK would rebuild each of them field by field.
     @activity.defn(name=names.ASK_MODEL)
     async def ask(self, given: Any) -> Any:
-        request: ModelRequest = given
-        caller, first = request["caller"], "first" in request
-        hosted = self._catalog.find(caller, new_run=first)
+        request = parsing.model_request(given)
+        caller, first = request.caller, request.first
+        hosted = self._catalog.find(caller.get("agent"), new_run=first)
         with Heartbeat() as heartbeat, self._telemetry.turn(caller, hosted.agent.name, first):
-            transcript = await self._transcripts.resolve(request["transcript"])
-            on_text = heartbeat.stream if "stream" in request else None
+            transcript = await self._transcripts.resolve(request.transcript)
+            on_text = heartbeat.stream if request.stream else None
             reply = await self._step(request, hosted, transcript, on_text)
-        if first:
-            reply["policy"] = hosted.policy(self._catalog.indexed, self._catalog.metered)
-            reply["run"] = activity.info().workflow_run_id or ""
-            if "trace" in caller:
-                reply["trace"] = caller["trace"]
-        if reply["kind"] == "answer" and "chat" not in request:
+        ref, said, catalog = None, reply.said, self._catalog
+        if said.kind == "answer" and not request.chat:
             self._transcripts.forget()
-        elif "message" in reply:
-            reply["ref"] = self._transcripts.keep(reply["message"])
-        return reply
+        elif not isinstance(said, Overflow) and said.message:
+            ref = self._transcripts.keep(said.message)
+        reply = replace(
+            reply,
+            ref=ref,
+            policy=hosted.policy(catalog.indexed, catalog.metered) if first else None,
+            trace=caller.get("trace") if first else None,
+            misplaced=request.execution not in ("", activity.info().workflow_run_id),
+        )
+        return dump(reply)
 
     async def _step(
         self,
@@ -67,9 +83,9 @@ class ModelActivities:
         on_text: Callable[[str], None] | None,
     ) -> ModelReply:
         place = _place_in_chain(request, hosted)
-        endpoint, closing = hosted.endpoints[place], "closing" in request
-        hidden = await hosted.toolbox.hidden_from(context_for(request["caller"]))
-        if "stored" not in request:
+        endpoint, closing = hosted.endpoints[place], request.closing
+        hidden = await hosted.toolbox.hidden_from(context_for(request.caller))
+        if not request.stored:
             hidden |= {names.READ_RESULT}
         messages = [*transcript, note(CLOSING)] if closing else transcript
         tools = [] if closing else hosted.offer(endpoint, hidden)
@@ -78,17 +94,13 @@ class ModelActivities:
                 request, hosted, endpoint, messages, tools, on_text
             )
         except ModelError as error:
-            reply = _explained(error)
-        else:
-            if closing:
-                completion.calls = []
-            reply = await interpret(completion, usage, endpoint.origin, hosted, hidden, transcript)
-            window = endpoint.facts.context_window
-            if window and completion.input_tokens > window * CROWDED:
-                reply["crowded"] = True
-        if place:
-            reply["model"] = place
-        return reply
+            return ModelReply(_explained(error), NOTHING_SPENT, model=place)
+        if closing:
+            completion.calls = []
+        said = await interpret(completion, endpoint.origin, hosted, hidden, transcript)
+        window = endpoint.facts.context_window
+        crowded = bool(window and completion.input_tokens > window * CROWDED)
+        return ModelReply(said, usage, model=place, crowded=crowded)
 
     async def _complete(
         self,
@@ -103,7 +115,7 @@ class ModelActivities:
         info, name = activity.info(), endpoint.model.name
         key = model_key(request, info.activity_id)
         try:
-            with self._telemetry.call("model", name, request["caller"]) as record:
+            with self._telemetry.call("model", name, request.caller) as record:
                 completion = await endpoint.complete(
                     hosted.instructions, messages, tools, key, on_text
                 )
@@ -124,8 +136,7 @@ class ModelActivities:
             raise ApplicationError(
                 f"Model {name}: {error}",
                 type="ModelRejected" if error.kind == "fatal" else names.MODEL_UNAVAILABLE,
-                non_retryable=error.kind == "fatal"
-                or ("outage" in request and waited > LONGEST_WAIT),
+                non_retryable=error.kind == "fatal" or (request.outage and waited > LONGEST_WAIT),
                 next_retry_delay=_delay(request, hosted, error.retry_after),
                 category=ApplicationErrorCategory.BENIGN,  # It is logged already.
             ) from None
@@ -133,11 +144,11 @@ class ModelActivities:
 
     @activity.defn(name=names.SHRINK)
     async def shrink(self, given: Any) -> Any:
-        request: ModelRequest = given
-        store, scope, room = self._catalog.store, request["caller"]["scope"], request["room"]
+        request = parsing.model_request(given)
+        store, scope, limit = self._catalog.store, request.caller["scope"], request.shrink_to
         shrunk: Shrunk = {"transcript": [], "usage": None}
         with Heartbeat():
-            transcript = list(await self._transcripts.resolve(request["transcript"]))
+            transcript = list(await self._transcripts.resolve(request.transcript))
             slots = asyncio.Semaphore(16)
 
             async def keep(text: str, untrusted: bool = False) -> str | None:
@@ -146,23 +157,24 @@ class ModelActivities:
 
             async def stub(index: int) -> None:
                 result = transcript[index]
+                assert result["role"] == "tool"
                 stored_id = result.get("stored") or await keep(
                     result["content"], "untrusted" in result
                 )
                 transcript[index] = shrinking.stub(result, stored_id)
 
-            await asyncio.gather(*map(stub, shrinking.results_to_stub(transcript, room)))
-            if cut := shrinking.cut_for_summary(transcript, room):
+            await asyncio.gather(*map(stub, shrinking.results_to_stub(transcript, limit)))
+            if cut := shrinking.cut_for_summary(transcript, limit):
                 archive_id = await keep(_readable(transcript[:cut]))
                 summary, shrunk["usage"] = await self._summarise(request, transcript[:cut])
-                transcript = shrinking.summarised(transcript, cut, summary, archive_id, room)
+                transcript = shrinking.summarised(transcript, cut, summary, archive_id, limit)
         shrunk["transcript"] = transcript
         return shrunk
 
     async def _summarise(
         self, request: ModelRequest, old: list[Message]
     ) -> tuple[str, Spend | None]:
-        hosted = self._catalog.find(request["caller"])
+        hosted = self._catalog.find(request.caller.get("agent"))
         endpoint = hosted.endpoints[_place_in_chain(request, hosted)]
         for _ in range(SUMMARY_TRIES):
             messages = [*old, note(shrinking.SUMMARY_REQUEST)]
@@ -177,8 +189,8 @@ class ModelActivities:
 
 def _place_in_chain(request: ModelRequest, hosted: HostedAgent) -> int:
     """In an outage each attempt tries the next model. The one that answers serves the turn."""
-    moved = activity.info().attempt if "outage" in request else 0
-    return (request.get("model", 0) + moved) % len(hosted.endpoints)
+    moved = activity.info().attempt if request.outage else 0
+    return (request.model + moved) % len(hosted.endpoints)
 
 
 def _delay(
@@ -189,18 +201,16 @@ def _delay(
     if not retry_after:
         return None
     if len(hosted.endpoints) > 1:  # Waiting long is what a fallback is there to avoid.
-        retry_after = min(retry_after, 15 if "outage" in request else 5)
+        retry_after = min(retry_after, 15 if request.outage else 5)
     return timedelta(seconds=max(retry_after, min(2 ** (attempt - 1), 15)))
 
 
-def _explained(error: ModelError) -> ModelReply:
+def _explained(error: ModelError) -> Said:
     if error.kind == "refused":
-        message: Message = {"role": "assistant", "content": str(error)}
-        return {"kind": "refused", "usage": NOTHING_SPENT, "message": message}
+        return Final("refused", {"role": "assistant", "content": str(error)})
     if error.kind == "overflow":
-        return {"kind": "overflow", "usage": NOTHING_SPENT, "problem": str(error)}
-    problem = f"the provider rejected the model's tool call. {error}"
-    return {"kind": "correct", "usage": NOTHING_SPENT, "problem": problem}
+        return Overflow(str(error))
+    return Mistake(f"the provider rejected the model's tool call. {error}")
 
 
 def _readable(messages: list[Message]) -> str:

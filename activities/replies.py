@@ -2,14 +2,17 @@
 
 import json
 import re
+from dataclasses import replace
 
 from pydantic import BaseModel
 
 from onceward.activities.catalog import HostedAgent
 from onceward.activities.planning import plan_call, refused
 from onceward.core import sizes, urls
-from onceward.core.messages import Call, Message
-from onceward.core.payloads import ModelReply, Plan, Spend
+from onceward.core.messages import AssistantMessage, Call, Message
+from onceward.core.payloads import Calls, Final, Mistake, Said
+from onceward.core.plans import Invalid, Plan
+from onceward.core.records import dump
 from onceward.core.text import clip, digest, explain, parse_object, size_of, wellformed
 from onceward.models.completion import Completion
 from onceward.toolkit.toolbox import provider_safe
@@ -23,36 +26,38 @@ TOO_LARGE = (
 
 async def interpret(
     completion: Completion,
-    usage: Spend,
     origin: str,
     hosted: HostedAgent,
     hidden: frozenset[str],
     transcript: list[Message],
-) -> ModelReply:
+) -> Said:
     message = _message(completion, origin)
     if size_of(message) > sizes.REPLY or len(completion.calls) > sizes.CALLS_PER_REPLY:
-        return {"kind": "correct", "usage": usage, "problem": TOO_LARGE}
+        return Mistake(TOO_LARGE)
     if completion.refusal:
-        return {"kind": "refused", "usage": usage, "message": message}
+        return Final("refused", message)
     if calls := message.get("calls"):
         _make_ids_unique(calls, transcript)
         plans = [await _plan(call, completion.cut, hosted, hidden, transcript) for call in calls]
-        if size_of(plans) > 2 * sizes.REPLY + 200_000:
-            return {"kind": "correct", "usage": usage, "problem": TOO_LARGE}
-        return {"kind": "calls", "usage": usage, "message": message, "plans": plans}
+        if size_of(dump(tuple(plans))) > 2 * sizes.REPLY + 200_000:
+            return Mistake(TOO_LARGE)
+        return Calls(message, tuple(plans))
     if not message["content"].strip():
         cause = " and used up its output limit" if completion.cut else ""
         problem = f"the model's reply was empty{cause}. Answer briefly, or call a tool."
-        return {"kind": "correct", "usage": usage, "problem": problem}
+        return Mistake(problem)
     if completion.cut:
-        return {"kind": "cut", "usage": usage, "message": message}
+        return Final("cut", message)
     if hosted.agent.output and (mismatch := _tidy_output(message, hosted.agent.output)):
-        return {"kind": "correct", "usage": usage, "message": message, "problem": mismatch}
-    return {"kind": "answer", "usage": usage, "message": message}
+        return Mistake(mismatch, message)
+    return Final("answer", message)
 
 
-def _message(completion: Completion, origin: str) -> Message:
-    message: Message = {"role": "assistant", "content": completion.refusal or completion.text}
+def _message(completion: Completion, origin: str) -> AssistantMessage:
+    message: AssistantMessage = {
+        "role": "assistant",
+        "content": completion.refusal or completion.text,
+    }
     if not completion.refusal:
         if completion.calls:
             message["calls"] = completion.calls
@@ -98,14 +103,13 @@ async def _plan(
     if problem:
         return refused(tool.name, problem, written)
     plan = await plan_call(tool, raw)
-    if tool.url_argument and "problem" not in plan:
-        url = str(plan["arguments"].get(tool.url_argument))
-        if not urls.was_seen(url, hosted.instructions, transcript):
-            plan["unseen_url"] = True
+    if tool.url_argument and not isinstance(plan, Invalid):
+        url = str(plan.arguments.get(tool.url_argument))
+        return replace(plan, unseen_url=not urls.was_seen(url, hosted.instructions, transcript))
     return plan
 
 
-def _tidy_output(message: Message, output: type[BaseModel]) -> str | None:
+def _tidy_output(message: AssistantMessage, output: type[BaseModel]) -> str | None:
     """Leave only the JSON in a structured answer, or say what is wrong with it."""
     fenced = _FENCED.search(message["content"])
     text = message["content"].strip()

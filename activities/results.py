@@ -12,7 +12,7 @@ from pydantic_core import to_json
 
 from onceward.core import names, sizes
 from onceward.core.errors import ToolError
-from onceward.core.messages import Message, observation
+from onceward.core.messages import ToolMessage, observation
 from onceward.core.text import head, size_of, wellformed
 from onceward.runtime import redaction
 from onceward.runtime.store import Store
@@ -52,7 +52,7 @@ async def try_to_store(
 
 async def as_message(
     text: str, store: Store, conversation: str, inline: int, untrusted: bool, seconds: float
-) -> Message:
+) -> ToolMessage:
     if len(text) <= inline and size_of(text) <= inline:
         return observation("ok", text)
     preview = head(text, min(PREVIEW, inline - 250))

@@ -82,7 +82,7 @@ class Tracing:
             attributes,
             start_time=int(began * 1e9),
         )
-        if record["outcome"] not in ("ok", "absent"):
+        if record["outcome"] not in ("ok", "not_found"):
             span.set_attribute("error.type", record["outcome"])
             span.set_status(trace.StatusCode.ERROR)
         span.end()

@@ -61,7 +61,9 @@ class Transcripts:
             run = activity.client().get_workflow_handle(info.workflow_id or "", run_id=version[0])
             page = await run.query(names.TRANSCRIPT_QUERY, args=[version[1], len(messages), end])
             if not page:
-                raise ApplicationError("The run has moved on since this attempt began.")
+                raise ApplicationError(
+                    "The run has moved on since this attempt began.", type="MovedOn"
+                )
             messages += page
         self._known[info.workflow_id] = _Known(version, messages, excerpt["size"])
         return messages

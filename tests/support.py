@@ -1,6 +1,7 @@
 """What the tests share: a ledger service, real processes, and ways to look at a run."""
 
 import asyncio
+import copy
 import json
 import os
 import shutil
@@ -64,10 +65,10 @@ def history(scenario):
     return scenario.kit.wait(handle(scenario).fetch_history())
 
 
-async def reset(temporal, workflow_id, choose):
+async def reset(temporal, workflow_id, choose, run_id=None, **options):
     """Reset to the finished workflow task that `choose` picks from the list of them."""
     run = temporal.get_workflow_handle(workflow_id)
-    run_id = (await run.describe()).run_id
+    run_id = run_id or (await run.describe()).run_id
     events = (await temporal.get_workflow_handle(workflow_id, run_id=run_id).fetch_history()).events
     tasks = [e.event_id for e in events if e.HasField("workflow_task_completed_event_attributes")]
     await temporal.workflow_service.reset_workflow_execution(
@@ -77,13 +78,17 @@ async def reset(temporal, workflow_id, choose):
             workflow_task_finish_event_id=choose(tasks),
             request_id=str(uuid.uuid4()),
             reason="test",
+            **options,
         )
     )
 
 
-def reset_scenario(scenario, task):
-    scenario.kit.wait(reset(scenario.kit.temporal, scenario.run.id, lambda tasks: tasks[task]))
-    return Scenario(scenario.kit, scenario.client, scenario.client.get(scenario.run.id))
+def reset_scenario(scenario, task, run_id=None, **options):
+    kit, name = scenario.kit, scenario.run.id
+    kit.wait(reset(kit.temporal, name, lambda tasks: tasks[task], run_id, **options))
+    again = copy.copy(scenario)
+    again.run = scenario.client.get(name)
+    return again
 
 
 class Site:

@@ -4,7 +4,7 @@ import subprocess
 
 import yaml
 
-from onceward.core.payloads import DEFAULT_TIMEOUT
+from onceward.core.plans import DEFAULT_TIMEOUT
 from onceward.runtime.devserver import TUNING, find_binary
 from onceward.runtime.plugin import SHUTDOWN_MARGIN
 from tests.support import ROOT, program

@@ -14,11 +14,11 @@ from temporalio.api.workflowservice import v1 as service
 from temporalio.worker import Worker
 
 from onceward import Agent, OncewardPlugin, RetryableError, ToolContext, ToolError, tool
+from onceward.activities.attempt import Attempt
 from onceward.activities.fence import fenced
-from onceward.activities.tool import Attempt
 from onceward.client import Client
 from onceward.testing import Scenario, ScriptedModel, call
-from tests.support import QUICK, eventually, handle, history, observations, outcomes, reset_scenario
+from tests.support import QUICK, eventually, handle, history, observations, outcomes
 
 SEND = call("send", to="a")
 
@@ -44,7 +44,7 @@ def hang():
 
 
 def test_key_is_kept_across_retries_and_new_for_a_deliberate_repeat(onceward):
-    agent, keys = sender(OSError(), effect="idempotent")
+    agent, keys = sender(OSError(), effect="idempotent", repeatable=True)
     onceward.start(agent, "Go.", [SEND, SEND, "Done."]).result()
     assert keys[0] == keys[1] != keys[2] and len(keys) == 3
 
@@ -53,7 +53,8 @@ def test_key_is_new_for_a_reused_workflow_id(onceward):
     agent, keys = sender(effect="idempotent")
     run = onceward.start(agent, "Go.", [SEND, "Done."])
     onceward.wait(run.run.result())
-    onceward.wait(run.client.run("Go.", id=run.run.id))
+    again = {"id": run.run.id, "task_queue": run.client.task_queue}
+    onceward.wait(onceward.temporal.execute_workflow("AgentWorkflow", "Go.", **again))
     assert len(set(keys)) == 2
 
 
@@ -75,7 +76,9 @@ def test_once_is_not_retried_and_is_reported_unknown(onceward, fault):
 
 
 def test_once_retries_on_retryable_error_only_so_often(onceward):
-    agent, keys = sender(RetryableError(), None, *[RetryableError("busy")] * 3, ToolError("no"))
+    agent, keys = sender(
+        RetryableError(), None, *[RetryableError("busy")] * 3, ToolError("no"), repeatable=True
+    )
     run = onceward.start(agent, "Go.", [SEND, SEND, SEND, "Done."])
     assert run.result().unknown_effects == []
     assert outcomes(run) == ["ok", "error", "error"] and len(keys) == 6
@@ -202,53 +205,6 @@ def test_idempotent_failure_is_unknown_after_an_ambiguous_attempt(onceward, firs
     run = onceward.start(agent, "Go.", [SEND, "Done."])
     assert len(run.result().unknown_effects) == (outcome == "unknown")
     assert outcomes(run) == [outcome]
-
-
-@pytest.mark.parametrize("task", [0, 1, 2])
-def test_after_a_reset_an_old_approval_does_not_run_once_again(onceward, task):
-    agent, keys = sender(approval=True)
-    run = onceward.start(agent, "Go.", [SEND, "Done."])
-    old = run.approve()
-    onceward.wait(run.run.result())
-    run = reset_scenario(run, task)
-    status = run.until(lambda s: any("reset" in c["reason"] for c in s["pending"]))
-    assert status["pending"][0]["id"] != old["id"] and len(keys) == 1
-    run.reject()
-    assert len(run.result().unknown_effects) == len(keys) == 1
-
-
-@pytest.mark.parametrize("task", [1, 2])
-def test_a_reset_during_the_rate_limit_s_wait_is_noticed(onceward, task):
-    agent, keys = sender()
-    run = onceward.start(agent, "Go.", [SEND, "Done.", SEND, "Done."], user="u")
-    onceward.wait(run.run.result())
-    run = reset_scenario(run, task)
-    assert "reset" in run.reject()["reason"] and len(keys) == 1
-    assert len(run.result().unknown_effects) == 1
-    run.send("A new request.")
-    run.reject()
-    assert len(run.result().unknown_effects) == 1
-
-
-def test_after_a_reset_a_fresh_approval_runs_once_again(onceward):
-    agent, keys = sender()
-    run = onceward.start(agent, "Go.", [SEND, "Done."])
-    onceward.wait(run.run.result())
-    run = reset_scenario(run, 1)
-    assert "reset" in run.approve()["reason"]
-    assert run.result().status == "answered" and len(keys) == 2
-
-
-def test_after_a_reset_idempotent_keeps_its_key_and_once_is_reconciled(onceward):
-    for options, deliveries in [
-        ({"effect": "idempotent"}, 2),
-        ({"reconcile": lambda to: "sent"}, 1),
-    ]:
-        agent, keys = sender(**options)
-        run = onceward.start(agent, "Go.", [SEND, "Done."])
-        onceward.wait(run.run.result())
-        assert reset_scenario(run, 1).result().unknown_effects == []
-        assert len(keys) == deliveries and len(set(keys)) == 1
 
 
 def test_reconcile_finds_the_effect(onceward):

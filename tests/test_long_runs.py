@@ -9,9 +9,9 @@ from aiohttp import web
 
 from onceward import Agent, Client, Limits, ToolContext, tool
 from onceward.runtime.devserver import DevServer
-from onceward.testing import Kit, call
+from onceward.testing import Kit, ScriptedModel, call
 from tests.models.wire import chat, function
-from tests.support import QUICK, Processes, Site, handle, reset_scenario, signal
+from tests.support import QUICK, Processes, Site, eventually, handle, reset_scenario, signal
 
 
 @pytest.fixture(scope="module")
@@ -72,17 +72,37 @@ def test_everything_is_carried_across(kit):
     assert len(run.calls) == 17
 
 
-def test_a_reset_is_remembered_across(kit):
-    @tool(approval=False)
-    async def mail() -> None: ...
+@pytest.mark.parametrize("execution", ["first", "last"])
+def test_a_rewind_is_carried_across(kit, execution):
+    sent = []
 
-    run = kit.start(
-        Agent("a", tools=[idle, mail]), "Go.", ["Hello.", *FILLER, call("mail"), "."], chat=True
-    )
-    run.result()
-    run = reset_scenario(run, 1)
-    run.send("Mail.")
-    assert "reset" in run.pending()["reason"] and has_continued(run)
+    @tool(approval=False)
+    async def mail(to: str) -> None:
+        sent.append(to)
+
+    script = [call("mail", to="a"), *FILLER, call("mail", to="b"), "."]
+    run = kit.start(Agent("a", tools=[idle, mail], limits=Limits(max_steps=99)), "Go.", script)
+    first = kit.wait(handle(run).describe()).run_id
+    kit.wait(run.run.result())
+    run = reset_scenario(run, 0, first if execution == "first" else None)
+    assert run.result().unknown_effects == [] and has_continued(run) and sent == ["a", "b"]
+    assert [c["outcome"] for c in run.calls if c["tool"] == "mail"] == ["ok", "ok"]
+
+
+def test_a_long_cron_firing_does_not_end_its_schedule(kit):
+    firings = []
+
+    def script(request):
+        step = sum(message["role"] == "assistant" for message in request["messages"])
+        firings.extend([1] * (step == 0))
+        return FILLER[step] if step < len(FILLER) else "."
+
+    model = kit.enter(ScriptedModel(script)).model()
+    name = kit.serve(Agent("a", tools=[idle], model=model)).task_queue
+    options = {"id": name, "task_queue": name, "cron_schedule": "@every 1s"}
+    kit.wait(kit.temporal.start_workflow("AgentWorkflow", "Go.", **options))
+    eventually(lambda: len(firings) > 1)
+    kit.wait(kit.temporal.get_workflow_handle(name).terminate())
 
 
 class Airline(Site):

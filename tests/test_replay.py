@@ -87,4 +87,9 @@ def test_a_saved_conversation_opens_whole():
     saved = json.loads(started.workflow_execution_started_event_attributes.input.payloads[0].data)[
         "resume"
     ]
-    assert saved.items() <= json.loads(json.dumps(State.load(saved).dump())).items()
+    state = json.loads(json.dumps(State.load(saved, "saved").dump()))
+    assert (state["format"], state["execution"]) == (2, saved["run"])
+    assert state["journal"]["scope"] == saved["ledger"]["scope"]
+    assert [{**queued, "since_turn": 1} for queued in saved["inbox"]] == state["inbox"]
+    for name in ("caller", "chat", "transcript", "receipts", "usage"):
+        assert state[name] == saved[name]

@@ -37,7 +37,7 @@ def family(sent):
 
 def test_its_answer_spending_and_calls_are_the_parent_s(onceward, family, sent):
     scripts = {
-        "boss": [ASK, call("mail", to="a"), "Done."],
+        "boss": [ASK, call("mail", to="b"), "Done."],
         "helper": [call("mail", to="a"), "x" * 50_000],
     }
     run = onceward.start(family(), "Go.", scripts)
@@ -104,7 +104,12 @@ def test_a_reset_of_the_parent_does_not_repeat_its_write(onceward, family, sent)
         family(), "Go.", {"boss": [ASK, "."], "helper": [call("mail", to="a"), "."]}
     )
     onceward.wait(run.run.result())
-    assert "reset" in reset_scenario(run, 1).pending()["reason"] and len(sent) == 1
+    run = reset_scenario(run, 1)
+    assert run.result().unknown_effects == [] and len(sent) == 1
+    assert [(c["tool"], c["outcome"], "recorded" in c) for c in run.calls] == [
+        ("helper", "ok", False),
+        ("mail", "ok", True),
+    ]
 
 
 def test_a_parent_terminated_in_mid_delegation_does_not_repeat_its_write(onceward, family, sent):

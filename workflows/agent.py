@@ -10,11 +10,14 @@ from temporalio.exceptions import ApplicationError
 
 from onceward.core import budget, names, wire
 from onceward.core.messages import Message
+from onceward.core.payloads import Calls, Final, Mistake, Overflow
 from onceward.core.text import Json
-from onceward.workflows.calls import Step
+from onceward.workflows import requests
 from onceward.workflows.conversation import Conversation
 from onceward.workflows.inputs import NO_INPUT, takes_any_input
 from onceward.workflows.model import ask, keep_in_bounds
+from onceward.workflows.scheduler import run_reply
+from onceward.workflows.signals import receive
 
 
 @workflow.defn(name=names.WORKFLOW)
@@ -43,49 +46,48 @@ class AgentWorkflow:
                 return conversation.partial(limit)
             await keep_in_bounds(conversation)
             closing = budget.must_close(conversation.turn, state.policy)
-            reply = await ask(conversation, closing)
-            text = reply["message"]["content"] if "message" in reply else ""
-            match reply["kind"]:
-                case "overflow":
+            said = await ask(conversation, closing)
+            text = "" if isinstance(said, Overflow) or not said.message else said.message["content"]
+            match said:
+                case Overflow():
                     continue
-                case "refused":
+                case Final("refused"):
                     return "refused", text
                 case _ if closing:
                     return conversation.partial(closing, text)
-                case "answer":
-                    return "answered", text
-                case "cut":
+                case Final("cut"):
                     return conversation.partial("the reply was cut off at the output limit", text)
-                case "correct":
-                    if not conversation.ask_for_correction(reply["problem"]):
-                        return conversation.partial(reply["problem"].split(". ")[0], text)
-                case "calls":
-                    results = await Step(conversation, reply["plans"]).run()
-                    conversation.turn.observe(reply["plans"], results)
+                case Final() if not conversation.must_reconsider():
+                    return "answered", text
+                case Mistake(problem) if not conversation.ask_for_correction(problem):
+                    return conversation.partial(problem.split(". ")[0], text)
+                case Calls(plans=plans):
+                    conversation.turn.observe(plans, await run_reply(conversation, plans))
 
     @workflow.signal
     @takes_any_input
     def approve(self, given: RawValue = NO_INPUT, *more: Any) -> None:
-        self.conversation.receive("approve", [given, *more])
+        receive(self.conversation, "approve", [given, *more])
 
     @workflow.signal
     @takes_any_input
     def reject(self, given: RawValue = NO_INPUT, *more: Any) -> None:
-        self.conversation.receive("reject", [given, *more])
+        receive(self.conversation, "reject", [given, *more])
 
     @workflow.signal
     @takes_any_input
     def message(self, given: RawValue = NO_INPUT, *more: Any) -> None:
-        self.conversation.receive("message", [given, *more])
+        receive(self.conversation, "message", [given, *more])
 
     @workflow.signal
     @takes_any_input
     def end(self, given: RawValue = NO_INPUT, *more: Any) -> None:
-        self.conversation.receive("end", [given, *more])
+        receive(self.conversation, "end", [given, *more])
 
     @workflow.signal(dynamic=True)
-    def other_signal(self, name: str, values: Sequence[RawValue]) -> None:
-        self.conversation.receive(name, values)
+    async def other_signal(self, name: str, values: Sequence[RawValue]) -> None:
+        if request := receive(self.conversation, name, values):
+            await requests.serve(self.conversation, request)
 
     @workflow.query
     def status(self) -> wire.Status:
@@ -100,9 +102,11 @@ class AgentWorkflow:
         return self.conversation.approvals.ruling(approval_id)
 
     @workflow.query(name=names.RECEIPT_QUERY)
-    def receipt(self, message_id: str) -> str | None:
-        return self.conversation.state.receipt(message_id)
+    def receipt(self, message_id: str) -> str | bool | None:
+        """False while it is too early to say."""
+        state = self.conversation.state
+        return False if state.gap and not self.conversation.closed else state.receipt(message_id)
 
     @workflow.query(name=names.STATE_QUERY)
     def state(self) -> Json:
-        return self.conversation.saved()
+        return self.conversation.state.closed().dump()

@@ -1,8 +1,11 @@
 """Whether the run was cancelled. The SDK can swallow that when an activity completes with it."""
 
 import asyncio
+from typing import TypeVar
 
 from temporalio import workflow
+
+T = TypeVar("T")
 
 
 def is_cancelled() -> bool:
@@ -12,3 +15,16 @@ def is_cancelled() -> bool:
 def check_cancelled() -> None:
     if is_cancelled():
         raise asyncio.CancelledError
+
+
+async def to_the_end(work: asyncio.Future[T], cancel: bool = True) -> T:
+    """Cancelling a run stops a write's further attempts, and waits for the one under way."""
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        if not is_cancelled():  # The worker is evicting the run.
+            raise
+        await asyncio.sleep(0)  # A result that came with the cancellation lands first.
+        if cancel:
+            work.cancel()
+        return await work

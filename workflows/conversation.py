@@ -1,51 +1,63 @@
-"""A run's state and life cycle: its input, signals, turns, status and ending."""
+"""A run's state and life cycle: its turns, status and ending."""
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
-from onceward.core import budget, messages, names, wire
+from onceward.core import budget, messages, names, sizes, wire
 from onceward.core.budget import Turn
-from onceward.core.effects import Ledger
-from onceward.core.errors import UsageError
-from onceward.core.payloads import Policy
-from onceward.core.state import State
-from onceward.core.text import Json, code_span
+from onceward.core.entries import shortened
+from onceward.core.journal import as_effect
+from onceward.core.payloads import Policy, Rewound, ToChild
+from onceward.core.records import dump
+from onceward.core.state import receipt_for
+from onceward.core.text import clip, code_span
 from onceward.core.transcript import Transcript
-from onceward.workflows.approvals import Approvals, record
-from onceward.workflows.cancellation import check_cancelled
-from onceward.workflows.inputs import decoded, initial_state
+from onceward.workflows import format1
+from onceward.workflows.approvals import Approvals
+from onceward.workflows.background import Background, deliver
+from onceward.workflows.cancellation import check_cancelled, is_cancelled
+from onceward.workflows.inputs import initial_state
+from onceward.workflows.notes import record
+from onceward.workflows.origin import Child
+from onceward.workflows.parent import Parent
+from onceward.workflows.rewinds import Rewinds
 from onceward.workflows.throttle import Throttle
+from onceward.workflows.waits import Waits
 
-RESET_PREFIX = "reset-"
+# All activities that start together share one gRPC message of at most 4 MB.
+MAX_PARALLEL = 100
 
 
 class Conversation:
     def __init__(self, given: Sequence[Any]) -> None:
-        self.bad_input: str | None = None
-        try:
-            self.state = initial_state(given)
-        except UsageError as error:  # The run fails once it starts, and still answers queries.
-            if workflow.info().continued_run_id:
-                raise  # Our own state is not bad input: it waits for a worker that can read it.
-            scope = workflow.info().first_execution_run_id
-            self.state, self.bad_input = State({"scope": scope}, Ledger(scope), scope), str(error)
-        # The callback itself runs outside the workflow's event loop.
-        soon: Callable[..., Any] = asyncio.get_running_loop().call_soon
-        workflow.register_random_seed_callback(partial(soon, self._rewound))
-        self.claims: set[str] = set()
+        # With bad input the run fails once it starts, and still answers queries.
+        self.state, is_old, self.bad_input = initial_state(given)
+        self.id = workflow.info().workflow_id
         self.transcript = Transcript(self.state.transcript)
-        self.approvals = Approvals(self.state)
-        self.throttle = Throttle(self.state)
+        self.rewinds = Rewinds(self.state, is_old)
+        self.format1 = self.rewinds.format1
+        self.waits = Waits(self.state, self.format1)
+        self.approvals = Approvals(self.state, self.waits, self.format1)
+        self.throttle = Throttle()
+        self.parent = Parent(self.state)
+        self.children: dict[str, Child] = {}
+        self.claims: dict[str, list[str]] = defaultdict(list)  # Workers, by activity.
+        self.slots = asyncio.Semaphore(MAX_PARALLEL)
         self.result: wire.Result | None = None
         self.retrying: str | None = None
         self.has_asked = False  # An execution does some work before it continues as new.
+        self.has_replied = False
         self.closed = False
+        self._background = Background()
+        self._telling: set[tuple[str, str]] = set()
+        self._soon: Callable[..., Any] = asyncio.get_running_loop().call_soon
+        workflow.register_random_seed_callback(self._on_new_seed)
 
     @property
     def turn(self) -> Turn:
@@ -57,42 +69,66 @@ class Conversation:
         assert self.state.policy, "the model has not replied yet"
         return self.state.policy
 
-    def _rewound(self, seed: int) -> None:
+    @property
+    def branch(self) -> str:
         """Only a reset changes the seed, which is the one sign of it that replays the same."""
-        self.state.seen_in(f"{RESET_PREFIX}{seed}", workflow.time())
+        return str(workflow.random_seed())
 
-    def noticed_reset(self) -> bool:
-        return self.state.run.startswith(RESET_PREFIX)
+    def _on_new_seed(self, seed: int) -> None:
+        self.rewinds.notice()
+        self._soon(self._after_reset, seed)  # This callback runs outside the event loop.
 
-    def current_run(self) -> str:
-        """The run in which a write is being cleared. In any other, its activity refuses to run."""
-        return workflow.info().run_id if self.noticed_reset() else self.state.run
+    def _after_reset(self, seed: int) -> None:
+        self.format1.rewound(f"reset-{seed}")
+        if not self.format1.applies():
+            self._background.start(self.rewinds.catch_up())
+            for child_id, child in self.children.items():
+                for origin in child.active.values():
+                    origin.withdrawn = True
+                self.tell_child(child_id, Rewound(self.branch))
+
+    def tell_child(self, child_id: str, message: ToChild) -> None:
+        """Once, however many of its old requests a reset has delivered together."""
+
+        async def tell() -> None:
+            await deliver(child_id, names.TO_CHILD_SIGNAL, dump(message))
+            self._telling.discard(telling)
+
+        if (telling := (child_id, repr(message))) not in self._telling:
+            self._telling.add(telling)
+            self._background.start(tell())
 
     async def next_turn(self) -> bool:
         """Take the next message, waiting for one in a chat. False when the run should close."""
         state = self.state
         if self.bad_input:
             raise ApplicationError(f"Bad input: {self.bad_input}", type="BadInput")
+        if state.gap:
+            await self.rewinds.close_gap()
+            self.transcript = Transcript(state.transcript)
+        await self.rewinds.catch_up()
         if state.turn is None:
-            if state.chat and not (state.inbox or state.ended):
-                check_cancelled()
-                with contextlib.suppress(TimeoutError):
-                    await workflow.wait_condition(
-                        lambda: bool(state.inbox) or state.ended,
-                        timeout=self.policy["idle_timeout"],
-                        timeout_summary="Idle chat",
-                    )
+            await self._idle()
             if not state.inbox:
                 return False
-            queued = state.inbox.pop(0)
-            state.turn, self.result = Turn(queued.id), None
-            message: messages.Message = {"role": "user", "content": queued.text}
-            if state.depth and state.ledger.untrusted:
-                message["untrusted"] = True  # A model that may be misled wrote it.
-            self.transcript.append(message)
+            check_cancelled()
+            self.transcript.append(state.begin_turn())
+            self.result = None
         request = state.transcript[messages.current_request(state.transcript)]
-        self.approvals.describe(f"Request: {code_span(request['content'], 1000)}")
+        self.waits.describe(f"Request: {code_span(request['content'], 1000)}")
         return True
+
+    async def _idle(self) -> None:
+        state = self.state
+        if state.chat and state.policy and not (state.inbox or state.ended):
+            check_cancelled()
+            with contextlib.suppress(TimeoutError):
+                await workflow.wait_condition(
+                    lambda: bool(state.inbox) or state.ended,
+                    timeout=state.policy.idle_timeout,
+                    timeout_summary="Idle chat",
+                )
+            await self.rewinds.catch_up()
 
     def ask_for_correction(self, problem: str) -> bool:
         self.turn.corrections += 1
@@ -101,83 +137,90 @@ class Conversation:
         self.transcript.append(messages.note(f"That did not work: {problem}"))
         return True
 
+    def must_reconsider(self) -> bool:
+        """An answer that was given without knowing of abandoned writes is taken back."""
+        if news := self.state.news_of_unmatched():
+            self.transcript.retract()
+            self.transcript.append(messages.note(news))
+        return bool(news)
+
     def partial(self, reason: str, text: str = "") -> tuple[wire.Ending, str]:
-        return "limit_reached", budget.partial(reason, text, self.state.transcript)
+        answer = budget.partial(reason, text, self.state.transcript)
+        if news := self.state.news_of_unmatched():
+            self.transcript.append(messages.note(news))
+        return "limit_reached", f"{answer}\n{news}" if news else answer
 
     def finish_turn(self, ending: wire.Ending, answer: str) -> None:
         state, message_id = self.state, self.turn.message_id
-        self.result, state.turn = state.result(ending, answer), None
-        if not (state.inbox or state.depth):  # A reset delivers all old messages again at once.
-            state.ledger.replaying = False
+        if news := state.news_of_unmatched():
+            self.transcript.append(messages.note(news))
+        state.end_turn(ending)
+        self.format1.turn_ended()
+        self.result = state.result(answer)
         if state.chat or state.inbox or message_id:
             record({"kind": "answer", "message_id": message_id, **self.result}, keep=False)
 
     def close(self) -> Any:
-        self.closed = True
-        assert self.result, "a run answers its prompt before it closes"
-        if self.state.depth:
-            return {**self.result, "ledger": vars(self.state.ledger)}
+        state, self.closed = self.state, True
+        self.result = self.result or state.result(messages.last_answer(state.transcript))
+        if state.depth:
+            handed_back = {"untrusted": state.untrusted, "seen": state.seen}
+            return {**self.result, "subagent": handed_back, **self.format1.handed_back()}
         return self.result
 
     def abort(self, error: asyncio.CancelledError | ApplicationError) -> Any:
-        self.closed = True
-        if self.state.inbox and not self.state.depth and isinstance(error, ApplicationError):
-            kept = (
-                f"{len(self.state.inbox)} queued message(s) are kept for the next `onceward send`."
-            )
+        state, self.closed = self.state, True
+        if state.depth:  # A sub-agent always returns, so that its parent knows what it spent.
+            reason = error.message if isinstance(error, ApplicationError) else "It was cancelled."
+            self.result = state.result(reason)
+            return {**self.close(), "status": "failed"}
+        if is_cancelled():
+            self._drop_queue()
+        elif state.inbox and isinstance(error, ApplicationError):
+            kept = f"{len(state.inbox)} queued message(s) are kept for the next `onceward send`."
             raise ApplicationError(f"{error.message} {kept}", type=error.type)
-        if not self.state.depth:
-            raise error
-        # A sub-agent always returns, because its parent needs the ledger.
-        reason = error.message if isinstance(error, ApplicationError) else "It was cancelled."
-        self.result = self.state.result("limit_reached", reason)
-        return {**self.close(), "status": "failed"}
+        raise error
 
-    def saved(self) -> Json:
-        return {**self.state.dump(), "run": self.current_run()}
+    def _drop_queue(self) -> None:
+        state = self.state
+        if state.gap:
+            state.gap.cancelled = True
+        if state.inbox and format1.is_past():
+            dropped = [(receipt_for(queued), clip(queued.text, 200)) for queued in state.inbox]
+            record({"kind": "dropped", "messages": dropped}, keep=False)
+        state.drop(state.inbox)
 
-    def continue_as_new(self) -> NoReturn:
-        workflow.continue_as_new({"resume": self.saved()})
+    def is_nearly_full(self) -> bool:
+        info = workflow.info()
+        events, size = info.get_current_history_length(), info.get_current_history_size()
+        return events > sizes.HISTORY_EVENTS or size > sizes.HISTORY
 
-    def receive(self, signal: str, raw: Sequence[Any]) -> None:
-        try:
-            values = decoded(raw)
-            match signal:
-                case "approve":
-                    self.approvals.receive(wire.parse(wire.Approve, *values))
-                case "reject":
-                    self.approvals.receive(wire.parse(wire.Reject, *values))
-                case "message":
-                    self.state.enqueue(wire.parse(wire.Send, *values), self.current_run())
-                case "end" if all(value in (None, "", {}) for value in values):
-                    self.state.ended = True
-                case "end":
-                    raise UsageError("it takes no input")
-                case names.CLAIM_SIGNAL:
-                    self.claims.update(map(str, values))
-                case names.SUBAGENT_SIGNAL:
-                    self.approvals.relay(wire.parse(wire.Relay, *values))
-                case _:
-                    raise UsageError("unknown signal; use approve, reject, message or end")
-        except UsageError as error:
-            self.state.ignore(signal, str(error))
+    def continue_if_due(self) -> None:
+        info = workflow.info()
+        is_due = info.is_continue_as_new_suggested() and self.has_asked
+        # Continuing as new ends a cron schedule, so a firing puts it off while it can.
+        if is_due and (self.format1.applies() or not info.cron_schedule or self.is_nearly_full()):
+            workflow.continue_as_new({"resume": self.state.dump()})
+        self.has_asked = True
 
     def status(self) -> wire.Status:
-        state, pending = self.state, self.approvals.pending()
+        state, pending = self.state, self.waits.pending()
         status: wire.Status = {
-            "state": "running" if state.turn or state.inbox else "idle",
+            "state": "running" if state.turn or state.inbox or state.gap else "idle",
             "answer": self.result["answer"] if self.result else None,
             "pending": pending,
             "ignored": state.ignored,
-            "unknown_effects": state.ledger.unknown,
+            "unknown_effects": state.journal.unknown_effects(),
             "usage": state.totals(),
         }
         if self.closed or pending:
             status["state"] = "done" if self.closed else "waiting_approval"
+        elif self.rewinds.is_behind:
+            status["state"] = "running"
         if self.retrying:
             status["retrying"] = self.retrying
         if self.throttle.until:
             status["rate_limited_until"] = self.throttle.until
-        if state.ledger.in_flight:
-            status["writing"] = state.ledger.in_flight["effect"]
+        if write := state.journal.in_flight():
+            status["writing"] = {**as_effect(write), "arguments": shortened(write.arguments)}
         return status

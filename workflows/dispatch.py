@@ -2,128 +2,108 @@
 
 import asyncio
 from collections.abc import Container
+from dataclasses import replace
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any
 
 from temporalio import exceptions, workflow
 from temporalio.common import RetryPolicy
 
 from onceward.core import effects, names
-from onceward.core.messages import observation
-from onceward.core.payloads import Plan, Retry, ToolReply, ToolRequest
-from onceward.core.text import clip, code_span, show
-from onceward.workflows.cancellation import is_cancelled
-
-T = TypeVar("T")
+from onceward.core.entries import Unclear, Unreported
+from onceward.core.payloads import ToolRequest
+from onceward.core.plans import Read, Runnable, effect_of
+from onceward.core.records import dump
+from onceward.core.text import Json, clip, code_span, show
+from onceward.workflows.cancellation import to_the_end
+from onceward.workflows.workers import execute, met_the_wrong_worker
 
 HEARTBEAT_TIMEOUT = timedelta(seconds=6)
-DEFAULT_RETRY: Retry = {"initial": 0.5, "backoff": 2, "longest": 8, "attempts": 5, "never": []}
-TIMEOUTS = ["TemporalTimeout:StartToClose", "TemporalTimeout:Heartbeat"]
+TIMEOUTS = ("TemporalTimeout:StartToClose", "TemporalTimeout:Heartbeat")
 
 
-def describe_call(plan: Plan, limit: int) -> str:
-    return code_span(f"{plan['tool']} {show(plan['arguments'])}", limit)
+def describe_call(plan: Runnable, limit: int) -> str:
+    return code_span(f"{plan.tool} {show(plan.arguments)}", limit)
 
 
-def retry_policy(plan: Plan) -> RetryPolicy:
-    retry = plan.get("retry", DEFAULT_RETRY)
+def retry_policy(plan: Runnable) -> RetryPolicy:
+    retry = plan.retry
     return RetryPolicy(
-        initial_interval=timedelta(seconds=retry["initial"]),
-        backoff_coefficient=retry["backoff"],
-        maximum_interval=timedelta(seconds=retry["longest"]) if retry["longest"] else None,
-        maximum_attempts=retry["attempts"],
-        non_retryable_error_types=retry["never"] + (TIMEOUTS if plan["effect"] == "once" else []),
+        initial_interval=timedelta(seconds=retry.initial),
+        backoff_coefficient=retry.backoff,
+        maximum_interval=timedelta(seconds=retry.longest) if retry.longest else None,
+        maximum_attempts=retry.attempts,
+        non_retryable_error_types=retry.never + (TIMEOUTS if effect_of(plan) == "once" else ()),
     )
 
 
 async def dispatch(
-    request: ToolRequest, activity_id: str, claims: Container[str] = ()
-) -> ToolReply:
-    plan = request["plan"]
-    timeout = timedelta(seconds=effects.attempt_timeout(plan))
-    summary = code_span(show(plan["arguments"]), 190)
-    try:
-        if "local" in plan:
-            reply: ToolReply = await workflow.execute_local_activity(
-                plan["tool"],
-                request,
-                activity_id=activity_id,
-                start_to_close_timeout=timeout,
-                retry_policy=retry_policy(plan),
-                summary=summary,
-            )
+    request: ToolRequest, activity_id: str, claimed: Container[str]
+) -> Json | Unreported:
+    """The activity's reply, if it gives one."""
+    while True:
+        try:
+            reply: Json = await _attempt(request, activity_id)
             return reply
-        is_read = plan["effect"] == "read"
-        cancellation = workflow.ActivityCancellationType
-        handle: workflow.ActivityHandle[ToolReply] = workflow.start_activity(
-            plan["tool"],
-            request,
-            activity_id=activity_id,
-            start_to_close_timeout=timeout,
-            # A late heartbeat must not make a healthy write unknown.
-            heartbeat_timeout=HEARTBEAT_TIMEOUT if is_read else None,
-            retry_policy=retry_policy(plan),
-            cancellation_type=(
-                cancellation.TRY_CANCEL if is_read else cancellation.WAIT_CANCELLATION_COMPLETED
-            ),
-            summary=summary,
-        )
-        return await (handle if is_read else to_the_end(handle))
-    except exceptions.ActivityError as error:
-        return _failed(request, error.cause, activity_id in claims)
-    except exceptions.FailureError as error:  # Local activities raise the cause itself.
-        return _failed(request, error, signalled=False)
+        except exceptions.ActivityError as error:
+            has_begun = activity_id in claimed and effect_of(request.call) == "once"
+            if has_begun or not met_the_wrong_worker(error):
+                return _unreported(request.call, error.cause, activity_id in claimed)
+            # Another worker may have made some of the attempts.
+            request = replace(request, doubt=effect_of(request.call) == "idempotent")
+        except exceptions.FailureError as error:  # Local activities raise the cause itself.
+            return _unreported(request.call, error, signalled=False)
 
 
-async def to_the_end(write: asyncio.Future[T]) -> T:
-    """Cancelling a run stops a write's further attempts, and waits for the one under way."""
-    try:
-        return await asyncio.shield(write)
-    except asyncio.CancelledError:
-        if not is_cancelled():  # The worker is evicting the run.
-            raise
-        await asyncio.sleep(0)  # A result that came with the cancellation lands first.
-        write.cancel()
-        return await write
+async def _attempt(request: ToolRequest, activity_id: str) -> Any:
+    plan, cancellation = request.call, workflow.ActivityCancellationType
+    options: dict[str, Any] = {
+        "activity_id": activity_id,
+        "start_to_close_timeout": timedelta(seconds=effects.attempt_timeout(plan)),
+        "retry_policy": retry_policy(plan),
+        "summary": code_span(show(plan.arguments), 190),
+    }
+    reply: Any
+    if not isinstance(plan, Read):  # A late heartbeat must not make a healthy write unknown.
+        options["cancellation_type"] = cancellation.WAIT_CANCELLATION_COMPLETED
+        reply = await to_the_end(workflow.start_activity(plan.tool, dump(request), **options))
+    elif plan.local:
+        reply = await workflow.execute_local_activity(plan.tool, dump(request), **options)
+    else:
+        options["heartbeat_timeout"] = HEARTBEAT_TIMEOUT
+        reply = await workflow.execute_activity(plan.tool, dump(request), **options)
+    return reply
 
 
-def _failed(request: ToolRequest, cause: BaseException | None, signalled: bool) -> ToolReply:
-    effect = request["plan"]["effect"]
-    failure: effects.Failure = "other"
-    claimed = False
+def _unreported(plan: Runnable, cause: BaseException | None, signalled: bool) -> Unreported:
     text = clip(getattr(cause, "message", str(cause)), 2000)
-    if isinstance(cause, exceptions.TimeoutError):
-        failure, text = "timeout", "the call timed out, or its worker stopped"
-        claimed = effects.was_claimed(cause.last_heartbeat_details, signalled)
-    elif isinstance(cause, exceptions.CancelledError):
-        if effect == "read":
+    match cause:
+        case exceptions.TimeoutError():
+            claimed = effects.was_claimed(cause.last_heartbeat_details, signalled)
+            return Unreported("timeout", "the call timed out, or its worker stopped", claimed)
+        case exceptions.CancelledError() if isinstance(plan, Read):
             raise asyncio.CancelledError
-        failure, text = "cancelled", "the run was cancelled"
-    elif isinstance(cause, exceptions.ApplicationError) and cause.type == names.CLEAN_FAILURE:
-        failure = "clean"
-    outcome = effects.after_failure(effect, failure, claimed, "doubt" in request)
-    message = (
-        effects.unknown(text) if outcome == "unknown" else observation(outcome, f"Error: {text}")
-    )
-    if "untrusted" in request["plan"] and isinstance(cause, exceptions.ApplicationError):
-        message["untrusted"] = True  # An exception can quote a page.
-    return {"message": message}
+        case exceptions.CancelledError():
+            return Unreported("cancelled", "the run was cancelled")
+        case exceptions.ApplicationError():
+            is_clean = cause.type == names.CLEAN_FAILURE
+            return Unreported("clean" if is_clean else "other", text, untrusted=plan.untrusted)
+    return Unreported("other", text)
 
 
-async def look_up(request: ToolRequest, activity_id: str) -> ToolReply:
-    """Ask the tool's `reconcile` function: the outcome is ok, absent or unknown."""
-    plan = request["plan"]
+async def look_up(request: ToolRequest, activity_id: str) -> Json | Unclear:
+    """Ask the tool's `reconcile` function."""
     try:
-        reply: ToolReply = await workflow.execute_activity(
+        reply: Json = await execute(
             names.RECONCILE,
-            request,
+            dump(request),
             activity_id=activity_id,
-            start_to_close_timeout=timedelta(seconds=effects.attempt_timeout(plan)),
+            start_to_close_timeout=timedelta(seconds=effects.attempt_timeout(request.call)),
             heartbeat_timeout=HEARTBEAT_TIMEOUT,
             retry_policy=RetryPolicy(timedelta(seconds=0.5), maximum_attempts=5),
-            summary=describe_call(plan, 190),
+            summary=describe_call(request.call, 190),
         )
     except exceptions.ActivityError as error:
         cause = clip(getattr(error.cause, "message", ""), 500)
-        return {"message": effects.unknown(f"looking the effect up failed: {cause}")}
+        return Unclear(effects.unknown(f"looking the effect up failed: {cause}"))
     return reply

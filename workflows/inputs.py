@@ -8,13 +8,19 @@ from temporalio import workflow
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-from onceward.core import wire
+from onceward.core import names, starts
 from onceward.core.errors import UsageError
-from onceward.core.state import State
+from onceward.core.starts import Execution
+from onceward.core.state import FORMAT, State
+from onceward.workflows import format1
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 NO_INPUT = RawValue(Payload())
+
+
+class Unreadable(Exception):
+    """Fails the workflow task, which leaves the run as it is for a worker that can read it."""
 
 
 def takes_any_input(method: Method) -> Method:
@@ -27,28 +33,48 @@ def takes_any_input(method: Method) -> Method:
 
 
 def decoded(values: Sequence[Any]) -> list[Any]:
-    decode = workflow.payload_converter().from_payload
-    values = [value for value in values if value is not NO_INPUT]
+    return [_decode(value) for value in values if value is not NO_INPUT]
+
+
+def _decode(value: Any) -> Any:
+    if not isinstance(value, RawValue):
+        return value
+    if value.payload.metadata.get("encoding") == names.ENCRYPTED and format1.is_past():
+        raise Unreadable("This worker's ONCEWARD_ENCRYPTION_KEYS do not open the run's data.")
     try:
-        return [decode(value.payload) if isinstance(value, RawValue) else value for value in values]
+        return workflow.payload_converter().from_payload(value.payload)
     except Exception:
-        raise UsageError("the input is not JSON, or the worker lacks its encryption key") from None
+        raise UsageError("the input is not JSON") from None
 
 
-def initial_state(raw: Sequence[Any]) -> State:
-    given = decoded(raw)
+def this_execution() -> Execution:
     # No decision may rest on `info.run_id`: a reset replays the run under another one.
     info = workflow.info()
-    run = info.original_execution_run_id
-    if not (len(given) == 1 and isinstance(given[0], dict) and "resume" in given[0]):
-        return State.begin(wire.parse(wire.Start, *given), info.first_execution_run_id, run)
-    state = State.load(given[0]["resume"])
-    if not (state.inbox or state.turn):
-        raise UsageError("the saved conversation has no message to answer")
-    # The server records which run handed the state over. If the state says another, that run
-    # was reset after it last ran an activity.
-    handed_over_by = info.continued_run_id or (info.parent.run_id if info.parent else state.run)
-    state.seen_in(handed_over_by, workflow.time())
-    state.run = run
-    state.receipts = [(message, taken_in or run) for message, taken_in in state.receipts]
-    return state
+    is_repeated = bool(info.attempt > 1 or (info.cron_schedule and info.continued_run_id))
+    is_repeated = is_repeated and format1.is_past()
+    return Execution(
+        info.workflow_id,
+        info.original_execution_run_id,
+        info.original_execution_run_id if is_repeated else info.first_execution_run_id,
+        info.continued_run_id,
+        is_retry=is_repeated and info.attempt > 1,
+    )
+
+
+def initial_state(raw: Sequence[Any]) -> tuple[State, bool, str | None]:
+    """With whether format 1 may have begun this execution, and what is wrong with its input."""
+    execution, saved = this_execution(), None
+    try:
+        given = decoded(raw)
+        saved = starts.saved_in(given)
+        state = starts.initial_state(given, execution)
+    except UsageError as error:
+        written_in = saved.get("format") if isinstance(saved, dict) else None
+        if (saved and execution.previous) or (isinstance(written_in, int) and written_in > FORMAT):
+            raise Unreadable(str(error)) from None
+        return starts.empty(execution), False, str(error)
+    if state.gap or (saved and saved["format"] == FORMAT):
+        return state, False, None
+    if saved and not execution.previous and (parent := workflow.info().parent):
+        state.must_survey |= parent.run_id != saved["run"]
+    return state, True, None

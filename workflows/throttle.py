@@ -8,17 +8,15 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError
 
 from onceward.core import names, rate
-from onceward.core.messages import Message, observation
 from onceward.core.payloads import Reservation
-from onceward.core.state import State
+from onceward.workflows.workers import execute
 
 # Bounded, or workers that are always late would never start the call.
 MAX_BOOKINGS = 2
 
 
 class Throttle:
-    def __init__(self, state: State) -> None:
-        self._state = state
+    def __init__(self) -> None:
         self._booking: asyncio.Task[list[float]] | None = None
         self._joined = 0
         self._sleeping: list[float] = []
@@ -29,12 +27,8 @@ class Throttle:
             return None
         return datetime.fromtimestamp(min(self._sleeping), UTC).isoformat(timespec="seconds")
 
-    async def wait(self) -> Message | None:
+    async def wait(self, user: str, per_minute: int) -> str | None:
         """Return when one call may start, or with the reason why it may not."""
-        user, policy = self._state.caller.get("user"), self._state.policy
-        per_minute = policy["user_calls_per_minute"] if policy else None
-        if not (user and per_minute):
-            return None
         for _ in range(MAX_BOOKINGS):
             if self._booking is None:
                 self._booking, self._joined = asyncio.create_task(self._book(user, per_minute)), 0
@@ -42,7 +36,7 @@ class Throttle:
             try:
                 slot = (await asyncio.shield(self._booking))[place]
             except ActivityError:
-                return observation("skipped", "Not run: the rate limit could not be checked.")
+                return "Not run: the rate limit could not be checked."
             if slot <= workflow.time():
                 break
             self._sleeping.append(slot)
@@ -64,7 +58,7 @@ class Throttle:
             "calls": self._joined,
             "per_minute": per_minute,
         }
-        slots: list[float] = await workflow.execute_activity(
+        slots: list[float] = await execute(
             names.RESERVE,
             reservation,
             start_to_close_timeout=timedelta(seconds=12),

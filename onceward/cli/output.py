@@ -6,8 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TextIO
 
 from onceward.core import wire
-from onceward.core.effects import UnknownEffect
 from onceward.core.text import Json, clip, one_line, printable, show
+
+MARKS = {
+    "abandoned": "made before a reset, and not asked for again",
+    "recorded": "not run again: this is the result from before the rewind",
+}
 
 
 def write(text: str, stream: TextIO) -> None:
@@ -33,7 +37,7 @@ def call_line(call: Mapping[str, Any], limit: int = 300) -> str:
     return f"{one_line(call['tool'])} {clip(show(call['arguments']), limit)}"
 
 
-def result_line(entry: Json) -> str:
+def result_line(entry: Mapping[str, Any]) -> str:
     return f"{entry['outcome']}: {one_line(clip(entry['result'] or '', 200))}".removesuffix(": ")
 
 
@@ -52,7 +56,7 @@ def pending_block(call: Mapping[str, Any]) -> str:
     return "\n".join([f"{call['id']}  {one_line(call['tool'])}", *lines])
 
 
-def unknown_lines(effects: Sequence[UnknownEffect]) -> list[str]:
+def unknown_lines(effects: Sequence[wire.UnknownEffect]) -> list[str]:
     return [
         f"Outcome unknown, check it: {call_line(effect, 2000)} (key {effect['idempotency_key']})"
         for effect in effects
@@ -63,6 +67,10 @@ def usage_line(usage: Mapping[str, Any]) -> str:
     cost = "" if usage["cost_usd"] is None else f", ${usage['cost_usd']:.4f}"
     tokens = f"{usage['input_tokens']:,} tokens in, {usage['output_tokens']:,} out"
     return f"{usage['steps']} step{'s' * (usage['steps'] != 1)}, {tokens}{cost}"
+
+
+def ignored_line(item: wire.Ignored) -> str:
+    return one_line(f"Ignored {item['signal']}: {item['reason']}")
 
 
 def status_block(status: wire.Status) -> str:
@@ -76,17 +84,17 @@ def status_block(status: wire.Status) -> str:
     if "writing" in status:
         lines.append(f"Running: {call_line(status['writing'])}")
     lines += [f"Waiting for approval: {pending_block(call)}" for call in status["pending"]]
-    lines += [one_line(f"Ignored {item['signal']}: {item['reason']}") for item in status["ignored"]]
+    lines += map(ignored_line, status["ignored"])
     lines += unknown_lines(status["unknown_effects"])
     if status["answer"] is not None:
         lines.append(f"Answer: {status['answer']}")
     return "\n".join(lines)
 
 
-def audit_block(entry: Json) -> str:
-    if entry["type"] in ("message", "gap"):
+def audit_block(entry: Mapping[str, Any]) -> str:
+    if entry["type"] in ("message", "dropped", "gap"):
         return f"{entry.get('time', '')}  {entry['type']}  {one_line(clip(entry['text'], 300))}"
-    facts = []
+    facts = [text for mark, text in MARKS.items() if mark in entry]
     if entry["attempts"]:
         facts.append(f"{entry['attempts']} attempt{'s' * (entry['attempts'] != 1)}")
     if entry["latency_ms"] is not None:

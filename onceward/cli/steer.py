@@ -31,11 +31,14 @@ async def reject_command(args: Namespace, settings: Settings) -> None:
 async def cancel_command(args: Namespace, settings: Settings) -> None:
     run = (await Client.connect()).get(args.run)
     status = await run.cancel()
-    writes = [entry for entry in await run.audit() if entry.get("effect", "read") != "read"]
+    writes = [e for e in await run.audit() if e["type"] == "tool" and e["effect"] != "read"]
     if args.json:
         out_json({**status, "writes": writes})
         return
     lines = [status.get("error", f"Run {args.run} had already finished.")]
     lines += [f"{output.call_line(entry)}\n    {output.result_line(entry)}" for entry in writes]
     lines += output.unknown_lines(status["unknown_effects"])
+    lines += [
+        output.ignored_line(item) for item in status["ignored"] if item["signal"] == "message"
+    ]
     out("\n".join(lines if writes else [*lines, "It made no writes."]))

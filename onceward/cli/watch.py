@@ -48,7 +48,8 @@ class Watcher:
             case "call":
                 say(f"-> {output.call_line(data)}")
             case "result":
-                say(f"<- {one_line(data['tool'])} {output.result_line(data)}")
+                mark = f" ({output.MARKS['recorded']})" if "recorded" in data else ""
+                say(f"<- {one_line(data['tool'])} {output.result_line(data)}{mark}")
             case "approval":
                 self.offer(data)
             case "decision":

@@ -46,6 +46,12 @@ def _log_to_stderr(level: str) -> None:
     calls.propagate = False
 
 
+def _spare_the_collector() -> None:
+    """What start-up loaded stays for good, so it need not be walked again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000, 5, 2)
+
+
 async def worker_command(args: Namespace, settings: Settings) -> None:
     _log_to_stderr(settings.log_level)
     agents = app.load(args.app or settings.app)
@@ -58,15 +64,12 @@ async def worker_command(args: Namespace, settings: Settings) -> None:
 
     async with (
         hosting.server(settings, _runtime(settings)) as (client, _),
-        serving(client, agents, settings.task_queue) as running,
+        serving(client, agents, settings.task_queue, on_ready=_spare_the_collector) as running,
     ):
         for number in STOP_SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN or number == signal.SIGINT:  # nohup
                 with contextlib.suppress(NotImplementedError):
                     asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
-        # What start-up loaded stays for good, so the collector need not walk it again and again.
-        gc.freeze()
-        gc.set_threshold(20_000, 5, 2)
         served = ", ".join(agent.name for agent in agents)
         level = max(logging.INFO, logger.level)
         logger.log(

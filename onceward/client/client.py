@@ -1,5 +1,7 @@
 """`Client`: start runs, find them, and decide what waits in them."""
 
+import contextlib
+import logging
 import secrets
 import time
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -9,9 +11,10 @@ from temporalio import client as temporal
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 
-from onceward.client import inbox
+from onceward.client import inbox, lineage, rpc
 from onceward.client.run import Result, Run
 from onceward.core import names, wire
 from onceward.core.errors import OncewardError, UsageError
@@ -20,6 +23,8 @@ from onceward.runtime import connection, settings
 
 if TYPE_CHECKING:
     from onceward.agent import Agent
+
+logger = logging.getLogger("onceward")
 
 # A worker's long poll lasts up to a minute.
 POLLER_SILENCE = 75
@@ -49,7 +54,10 @@ class Client:
         id: str | None = None,
         output: type[BaseModel] | None = None,
     ) -> Run:
-        """Given an `Agent`, or `output`, results come back typed."""
+        """Given an `Agent`, or `output`, results come back typed.
+
+        With the `id` and input of a run that Temporal still holds, this gives that run.
+        """
         if agent is not None and not isinstance(agent, str):
             output, agent = output or agent.output, agent.name
         start = wire.check(
@@ -63,22 +71,42 @@ class Client:
         )
         if id is not None and not (0 < len(id) <= 200 and id.isprintable()):
             raise UsageError("A run's id must be 1 to 200 printable characters.")
+        run_id = id or f"run-{secrets.token_hex(6)}"
         try:
             handle = await self.temporal.start_workflow(
                 names.WORKFLOW,
                 start.model_dump(exclude_defaults=True),
-                id=id or f"run-{secrets.token_hex(6)}",
+                id=run_id,
                 task_queue=self.task_queue,
+                id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
                 static_summary=code_span(prompt, 190),
             )
         except WorkflowAlreadyStartedError:
-            raise OncewardError(f"A run with the id {id} is still open.") from None
-        return Run(self.temporal, handle.id, output, _since=(handle.result_run_id, 0))
+            first = await self._begun_by(run_id, start)
+            logger.warning("The run %s exists already, so nothing was started.", run_id)
+            return Run(self.temporal, run_id, output, _since=(first, 0))
+        return Run(self.temporal, run_id, output, is_new=True, _since=(handle.result_run_id, 0))
+
+    async def _begun_by(self, run_id: str, start: wire.Start) -> str:
+        """The run's first execution, if the same start began it."""
+        with rpc.about(run_id):
+            latest = await self.temporal.get_workflow_handle(run_id).describe()
+        [first, *_], _ = await lineage.ancestors(self.temporal, run_id, latest.run_id)
+        if (latest.workflow_type, latest.task_queue) == (names.WORKFLOW, self.task_queue):
+            with contextlib.suppress(UsageError):
+                earlier = wire.parse(wire.Start, *first.given)
+                # Streaming changes only how the answer is shown.
+                if earlier.model_copy(update={"stream": start.stream}) == start:
+                    return first.execution
+        raise OncewardError(
+            f"The id {run_id} belongs to a run with another input. Choose another id, or go on "
+            "with that run by `send`."
+        )
 
     async def run(self, prompt: str, **options: Any) -> Result:
         """`start`, then wait for the answer."""
         run = await self.start(prompt, **options)
-        return await (run.answer() if options.get("chat") else run.result())
+        return await (run.result() if run.is_new and not options.get("chat") else run.answer())
 
     def get(self, id: str, *, output: type[BaseModel] | None = None) -> Run:
         return Run(self.temporal, id, output)

@@ -1,30 +1,29 @@
 """Reading a run's history: as events for whoever watches, and as entries for the audit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC
-from typing import Any, Literal
+from typing import Any, cast
 
 from temporalio.api.enums.v1 import EventType
-from temporalio.api.failure.v1 import Failure
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
 
+from onceward.client.calls import CallRecord, planned, seconds_of, time_of
+from onceward.client.entries import AuditEntry, DecisionEntry, Event, Kind, ModelEntry, ToolEntry
 from onceward.client.rpc import decode
-from onceward.core import names
-from onceward.core.payloads import model_key
+from onceward.core import names, parsing, starts
+from onceward.core.entries import Misplaced, NotFound
+from onceward.core.messages import ToolMessage
+from onceward.core.payloads import (
+    Calls,
+    Final,
+    ModelRequest,
+    Request,
+    Results,
+    Survey,
+    model_key,
+)
 from onceward.core.text import Json
-
-Kind = Literal[
-    "text",  # {"text"}: more of the reply that is being streamed.
-    "discard",  # Drop the text streamed since the last "model" event: the call is being retried.
-    "retrying",  # {"reason"}
-    "model",  # An audit entry: the model has replied.
-    "call",  # An audit entry: a tool call has started.
-    "result",  # The same entry, with its outcome.
-    "approval",  # A waiting call.
-    "decision",
-    "answer",  # A result, with the `message_id` that it answers.
-]
 
 _ACTIVITY_ENDS = {
     f"activity_task_{ending}_event_attributes"
@@ -37,18 +36,10 @@ _INTERESTING = {
 }
 
 
-@dataclass(frozen=True)
-class Event:
-    kind: Kind
-    run: str  # A sub-agent's events have its id.
-    data: Json
-
-
 @dataclass
 class _Activity:
     name: str
     id: str
-    request: Any
     scheduled: HistoryEvent
     attempt: int = 1
 
@@ -59,9 +50,12 @@ class Reader:
     def __init__(self, client: Client, workflow_id: str) -> None:
         self._client, self._id = client, workflow_id
         self._activities: dict[int, _Activity] = {}
-        self._calls: dict[str, Json] = {}
-        self.entries: list[Json] = []
-        self.asking: _Activity | None = None
+        self._calls: dict[str, CallRecord] = {}
+        self._tainted = False
+        self.entries: list[AuditEntry] = []
+        self.records: list[CallRecord] = []  # With those that it made for its sub-agents.
+        self.scope: str | None = None
+        self.asking: tuple[str, ModelRequest] | None = None  # With its activity's id.
         self.children: list[str] = []
 
     async def feed(self, event: HistoryEvent) -> list[Event]:
@@ -79,147 +73,209 @@ class Reader:
             case "activity_task_started":
                 self._activities[attributes.scheduled_event_id].attempt = attributes.attempt
             case "marker_recorded" if attributes.marker_name == "core_local_activity":
-                return await self._local(attributes)
+                return await self._local(event, attributes)
+            case "workflow_execution_signaled" if attributes.signal_name.startswith(
+                names.RESERVED_PREFIX
+            ):
+                await self._signalled(event, attributes)
             case "workflow_properties_modified":
                 fields = attributes.upserted_memo.fields
                 notes = [(key, await decode(self._client, [fields[key]])) for key in sorted(fields)]
-                return [self._noted(event, key, note) for key, note in notes if note]
+                return [e for key, note in notes if note for e in self._noted(event, key, note)]
             case "child_workflow_execution_started":
                 child = attributes.workflow_execution.workflow_id
                 self.children.append(child)
-                entry = self._calls[child.rpartition("/")[2].partition("-")[0]]
-                entry.update(subagent=child, outcome="running", attempts=1)
-                return [self._event("call", entry)]
+                entry = self._calls[child.rpartition("/")[2].partition("-")[0]].entry
+                entry.update({"subagent": child, "outcome": "running", "attempts": 1})
+                return [_event("call", entry)]
         return []
-
-    def _event(self, kind: Kind, data: Json) -> Event:
-        return Event(kind, self._id, dict(data))
-
-    def _add(self, kind: str, event: HistoryEvent, **fields: Any) -> Json:
-        self.entries.append({"type": kind, "run": self._id, "time": _time(event), **fields})
-        return self.entries[-1]
 
     async def _started(self, event: HistoryEvent, attributes: Any) -> None:
         self._activities.clear()
-        if attributes.continued_execution_run_id:
-            state = (await decode(self._client, attributes.input.payloads))["resume"]
-            if not state["turn"]["has_policy"]:  # It continued as new on taking a message.
+        self.asking = None
+        if attributes.continued_execution_run_id and attributes.attempt == 1:
+            state = starts.saved_in([await decode(self._client, attributes.input.payloads)])
+            if state and not state["turn"]["has_policy"]:  # It continued on taking a message.
                 self._add_message(event, state["transcript"][-1])
 
     def _add_message(self, event: HistoryEvent, message: Any) -> None:
         if isinstance(message, dict) and message["role"] == "user" and "note" not in message:
-            last = self.entries[-1] if self.entries else {}
+            last: Mapping[str, Any] = self.entries[-1] if self.entries else {}
             if (last.get("type"), last.get("text")) != ("message", message["content"]):
-                self._add("message", event, text=message["content"])
+                text, time = message["content"], time_of(event)
+                self.entries.append(
+                    {"type": "message", "run": self._id, "time": time, "text": text}
+                )
 
     async def _scheduled(self, event: HistoryEvent, attributes: Any) -> list[Event]:
-        name = attributes.activity_type.name
-        request = await decode(self._client, attributes.input.payloads)
-        activity = _Activity(name, attributes.activity_id, request, event)
+        activity = _Activity(attributes.activity_type.name, attributes.activity_id, event)
         self._activities[event.event_id] = activity
-        if name in (names.ASK_MODEL, names.SHRINK):
-            self.asking = activity
-            for message in request["transcript"]["new"]:
+        if activity.name in (names.ASK_MODEL, names.SHRINK):
+            asked = parsing.model_request(await decode(self._client, attributes.input.payloads))
+            self.asking, self.scope = (activity.id, asked), asked.caller["scope"]
+            for message in asked.transcript["new"]:
                 self._add_message(event, message)
-        elif name == names.RECONCILE or not name.startswith(names.RESERVED_PREFIX):
-            entry = self._call_of(activity.id)
-            entry.update(arguments=request["plan"]["arguments"], key=request["key"])
-            if name != names.RECONCILE:
-                entry.update(outcome="running", time=_time(event))
-                return [self._event("call", entry)]
+        elif record := self._record_of(activity, event):
+            request = parsing.tool_request(await decode(self._client, attributes.input.payloads))
+            record.entry.update({"arguments": request.call.arguments, "key": request.key})
+            record.plan = request.call
+            if activity.name != names.RECONCILE:
+                record.dispatched, record.result = request, None
+                record.entry.update({"outcome": "running", "time": time_of(event)})
+                return [_event("call", record.entry)]
         return []
 
-    def _call_of(self, activity_id: str) -> Json:
-        return self._calls[activity_id.rpartition(".")[0]]
+    def _record_of(self, activity: _Activity, event: HistoryEvent) -> CallRecord | None:
+        if activity.name != names.RECONCILE and activity.name.startswith(names.RESERVED_PREFIX):
+            return None
+        return self._touch(activity.id.rpartition(".")[0], event)
+
+    def _touch(self, call: str, event: HistoryEvent) -> CallRecord:
+        self._calls[call].last = event
+        return self._calls[call]
 
     async def _ended(self, event: HistoryEvent, attributes: Any) -> list[Event]:
         activity = self._activities.pop(attributes.scheduled_event_id)
-        completed = hasattr(attributes, "result")
-        reply = await decode(self._client, attributes.result.payloads) if completed else None
-        took = event.event_time.ToNanoseconds() - activity.scheduled.event_time.ToNanoseconds()
-        latency = round(took / 1e6, 1)
+        latency = round((seconds_of(event) - seconds_of(activity.scheduled)) * 1000, 1)
+        is_read = hasattr(attributes, "result") and activity.name != names.PREDECESSOR
+        reply = await decode(self._client, attributes.result.payloads) if is_read else None
         if activity.name in (names.ASK_MODEL, names.SHRINK):
-            self.asking = None
-            failure = await self._reason(getattr(attributes, "failure", None))
-            return self._model_ended(activity, reply, failure, latency)
-        if activity.name == names.RECONCILE:
-            entry = self._call_of(activity.id)
-            entry["lookups"] = entry.get("lookups", 0) + 1
-        elif activity.name.startswith(names.RESERVED_PREFIX):
+            problem = "cancelled"
+            if failure := getattr(attributes, "failure", None):
+                problem = str(await self._client.data_converter.decode_failure(failure))
+            return self._model_ended(activity, reply, problem, latency)
+        if activity.name == names.SURVEY and reply:
+            self._surveyed(parsing.survey(reply))
+        if not (record := self._record_of(activity, event)):
             return []
+        entry = record.entry
+        if activity.name == names.RECONCILE:
+            entry["lookups"] = entry.get("lookups", 0) + 1
         else:
-            entry = self._call_of(activity.id)
             entry["attempts"] += activity.attempt
         entry["latency_ms"] = round((entry["latency_ms"] or 0) + latency, 1)
-        return self._result(entry, reply)
-
-    async def _reason(self, failure: Failure | None) -> str:
-        if failure is None:
-            return "cancelled"
-        return str(await self._client.data_converter.decode_failure(failure))
+        return self._replied(record, reply)
 
     def _model_ended(
-        self, activity: _Activity, reply: Any, failure: str, latency: float
+        self, activity: _Activity, data: Any, problem: str, latency: float
     ) -> list[Event]:
-        request, is_step = activity.request, activity.name == names.ASK_MODEL
-        reply = reply or {"kind": "failed", "problem": failure}
-        entry = self._add(
-            "model" if is_step else "shrink",
-            activity.scheduled,
-            step=request["step"],
-            outcome=reply.get("kind", "ok"),
-            result=reply["message"]["content"] if "message" in reply else reply.get("problem", ""),
-            latency_ms=latency,
-            attempts=activity.attempt,
-            key=model_key(request, activity.id),
-            **(reply.get("usage") or {}),
-        )
-        events = (
-            [self._event("model", {**entry, "streamed": "stream" in request})] if is_step else []
-        )
-        for position, plan in enumerate(reply.get("plans", []), 1):
-            call = self._add("tool", activity.scheduled, call=f"{request['step']}.{position}")
-            call.update(tool=plan["tool"], arguments=plan["arguments"], effect=plan["effect"])
-            call.update(outcome="not run", result=None, latency_ms=None, attempts=0, key=None)
-            call["decisions"] = []
-            self._calls[call["call"]] = call
-            if "problem" in plan:
-                call.update(outcome="invalid", result=plan["problem"])
-                events.append(self._event("result", call))
-        return events
-
-    def _result(self, entry: Json, reply: Any) -> list[Event]:
-        """What the workflow makes of a failure follows as a note."""
-        if not reply or reply["message"]["outcome"] in ("absent", "reset"):
+        assert self.asking
+        request, self.asking = self.asking[1], None
+        entry: ModelEntry = {
+            "type": "model" if activity.name == names.ASK_MODEL else "shrink",
+            "run": self._id,
+            "time": time_of(activity.scheduled),
+            "step": request.step,
+            "outcome": "ok" if data else "failed",
+            "result": "" if data else problem,
+            "latency_ms": latency,
+            "attempts": activity.attempt,
+            "key": model_key(request, activity.id),
+        }
+        self.entries.append(entry)
+        if activity.name == names.SHRINK:
+            entry.update(cast(Any, (data and data["usage"]) or {}))
             return []
-        entry.update(outcome=reply["message"]["outcome"], result=reply["message"]["content"])
-        return [self._event("result", entry)]
+        calls: list[Event] = []
+        if data:
+            reply = parsing.model_reply(data)
+            said = reply.said
+            entry.update(cast(Any, {"outcome": said.kind, **reply.spend}))
+            if message := getattr(said, "message", None):
+                entry["result"] = message["content"]
+            elif not isinstance(said, Calls | Final):
+                entry["result"] = said.problem
+            for position, plan in enumerate(said.plans if isinstance(said, Calls) else (), 1):
+                call = planned(self._id, f"{request.step}.{position}", plan, activity.scheduled)
+                self._add_record(call["call"], CallRecord(call, plan, self._tainted))
+                self.entries.append(call)
+                calls += [_event("result", call)] if call["outcome"] == "invalid" else []
+        return [Event("model", self._id, {**entry, "streamed": request.stream}), *calls]
 
-    async def _local(self, marker: Any) -> list[Event]:
+    def _add_record(self, call: str, record: CallRecord) -> None:
+        self._calls[call] = record
+        self.records.append(record)
+
+    def _replied(self, record: CallRecord, data: Any) -> list[Event]:
+        """What the workflow makes of a failure follows as a note."""
+        outcome = parsing.tool_reply(data).outcome if data else None
+        if isinstance(outcome, Misplaced):
+            record.entry["outcome"], record.dispatched = "not run", None
+        if outcome is None or isinstance(outcome, Misplaced | NotFound):
+            return []
+        self._conclude(record, outcome.result)
+        return [_event("result", record.entry)]
+
+    def _conclude(self, record: CallRecord, result: ToolMessage) -> None:
+        record.entry.update({"outcome": result["outcome"], "result": result["content"]})
+        record.result = result
+        self._tainted |= "untrusted" in result
+
+    async def _local(self, event: HistoryEvent, marker: Any) -> list[Event]:
         data = await decode(self._client, marker.details["data"].payloads)
-        entry = self._call_of(data["activity_id"])
-        started = self._event("call", entry)
+        record = self._touch(data["activity_id"].rpartition(".")[0], event)
+        started = _event("call", record.entry)
         reply = await decode(self._client, marker.details["result"].payloads)
-        entry["attempts"] = data["attempt"]
+        record.entry["attempts"] = data["attempt"]
         if reply:
-            entry.update(key=reply["key"], latency_ms=reply["latency_ms"])
-        return [started, *self._result(entry, reply)]
+            record.entry.update({"key": reply["key"], "latency_ms": reply["latency_ms"]})
+        return [started, *self._replied(record, reply)]
 
-    def _noted(self, event: HistoryEvent, key: str, note: Json) -> Event:
+    async def _signalled(self, event: HistoryEvent, attributes: Any) -> None:
+        try:
+            value = await decode(self._client, attributes.input.payloads)
+            match attributes.signal_name:
+                case names.CLAIM_SIGNAL:
+                    claim = parsing.claim(value)
+                    self._calls[claim.activity.rpartition(".")[0]].workers.append(claim.worker)
+                case names.TO_PARENT_SIGNAL if isinstance(
+                    sent := parsing.to_parent(value), Request
+                ):
+                    for call, plan in zip(sent.calls, sent.plans, strict=True):
+                        entry = planned(sent.run, call, plan, event)
+                        record = CallRecord(entry, plan, sent.tainted, sent.id)
+                        self._add_record(f"{call}@{sent.id}", record)
+                case names.TO_CHILD_SIGNAL if isinstance(got := parsing.to_child(value), Results):
+                    for call in (
+                        got.results.keys() - dict(got.approved) if got.run == self._id else ()
+                    ):
+                        self._conclude(self._calls[call], got.results[call])
+        except (ValueError, LookupError):
+            pass  # The run ignored it too, or a reset delivered it for a call that is gone.
+
+    def _surveyed(self, survey: Survey) -> None:
+        for entry, rest in zip(survey.entries, survey.calls, strict=True):
+            if entry.stage in ("done", "unknown") and entry.result:
+                found = {"tool": entry.tool, "arguments": entry.arguments, "key": entry.key}
+                ending = {"outcome": entry.result["outcome"], "result": entry.result["content"]}
+                self.entries.append(cast(ToolEntry, {**rest, **found, **ending, "abandoned": True}))
+
+    def _noted(self, event: HistoryEvent, key: str, note: Json) -> list[Event]:
         kind = note.pop("kind", None)
         if key != names.NOTE_MEMO:
-            self._calls[note["call"]]["outcome"] = "waiting"
-            return self._event("approval", note)
+            entry = self._touch(note["call"], event).entry
+            entry.update({"outcome": "waiting", "arguments": note["arguments"]})
+            return [Event("approval", entry["run"], note)]
         if kind == "answer":
-            return self._event("answer", note)
-        entry = self._calls[note.pop("call")]
+            return [Event("answer", self._id, note)]
+        if kind == "dropped":
+            for _, text in note["messages"]:
+                time = time_of(event)
+                self.entries.append(
+                    {"type": "dropped", "run": self._id, "time": time, "text": text}
+                )
+            return []
+        entry = self._touch(note.pop("call"), event).entry
         if kind == "decision":
-            entry["decisions"].append({**note, "time": _time(event)})
-            entry["outcome"] = "not run" if note["verdict"] == "approved" else note["verdict"]
-            return self._event("decision", note)
-        entry.update(note)
-        return self._event("result", entry)
+            entry["decisions"].append(cast(DecisionEntry, {**note, "time": time_of(event)}))
+            is_open = note["verdict"] in ("approved", "withdrawn")
+            entry["outcome"] = "not run" if is_open else note["verdict"]
+            return [Event("decision", entry["run"], note)]
+        entry.update({"outcome": note["outcome"], "result": note["result"]})
+        if "recorded" in note:
+            entry.update({"recorded": True, "key": note["recorded"]})
+        return [_event("result", entry)]
 
 
-def _time(event: HistoryEvent) -> str:
-    return event.event_time.ToDatetime(UTC).isoformat(timespec="milliseconds")
+def _event(kind: Kind, entry: ToolEntry) -> Event:
+    return Event(kind, entry["run"], dict(entry))

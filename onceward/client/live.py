@@ -8,8 +8,9 @@ from typing import Any
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client, WorkflowHandle
 
-from onceward.client import rpc
-from onceward.client.history import Event, Reader
+from onceward.client import lineage, rpc
+from onceward.client.entries import Event
+from onceward.client.history import Reader
 
 STREAM_POLL = 0.04
 RETRY_POLL = 1.0
@@ -30,24 +31,36 @@ class _Follower:
             while True:
                 handle = self.client.get_workflow_handle(self.id, run_id=run_id)
                 last = await self.read(handle, after)
-                run_id = (
-                    last.workflow_execution_continued_as_new_event_attributes.new_execution_run_id
-                )
-                after = 0
-                if not run_id and last.HasField("workflow_execution_terminated_event_attributes"):
-                    run_id = (
-                        await handle.describe()
-                    ).raw_description.workflow_extended_info.reset_run_id
-                    after = -1
+                run_id, after = await self.successor(handle, last)
                 if not run_id:
                     break
             if result := last.workflow_execution_completed_event_attributes.result.payloads:
                 answer = await rpc.decode(self.client, result)
-                if "ledger" not in answer:  # A sub-agent's answer is its parent's tool result.
+                # A sub-agent's answer is its parent's tool result.
+                if not {"subagent", "ledger"} & answer.keys():
                     self.emit(Event("answer", self.id, {**answer, "message_id": None}))
         finally:
             for child in self.children:
                 child.cancel()
+
+    async def successor(
+        self, handle: WorkflowHandle[Any, Any], last: HistoryEvent
+    ) -> tuple[str | None, int]:
+        """The execution that goes on with the same work: not a reopening, nor the next firing."""
+        if last.HasField("workflow_execution_terminated_event_attributes"):  # Perhaps by a reset.
+            run_id = (await handle.describe()).raw_description.workflow_extended_info.reset_run_id
+            run_id = run_id or (await self.client.get_workflow_handle(self.id).describe()).run_id
+            is_other = run_id != handle.run_id
+            was_reset = (
+                is_other and (await lineage.beginning(self.client, self.id, run_id)).was_reset
+            )
+            return run_id if was_reset else None, -1
+        ending = getattr(last, last.WhichOneof("attributes") or "")
+        run_id = getattr(ending, "new_execution_run_id", "")
+        if run_id and not last.HasField("workflow_execution_continued_as_new_event_attributes"):
+            is_firing = (await lineage.beginning(self.client, self.id, run_id)).is_firing
+            return None if is_firing else run_id, 0
+        return run_id, 0
 
     async def read(self, handle: WorkflowHandle[Any, Any], after: int) -> HistoryEvent:
         """With `after` at -1, the execution is a reset: what precedes the reset is old news."""
@@ -96,14 +109,14 @@ class _Follower:
         while True:
             await asyncio.sleep(STREAM_POLL)
             asking, waited = self.reader.asking, waited + STREAM_POLL
-            if asking is None or ("stream" not in asking.request and waited < RETRY_POLL):
+            if asking is None or (not asking[1].stream and waited < RETRY_POLL):
                 continue
             waited = 0
             with contextlib.suppress(Exception):  # The history reports whatever matters.
                 for pending in (await handle.describe()).raw_description.pending_activities:
                     beat = await rpc.decode(self.client, pending.heartbeat_details.payloads)
                     reason = await rpc.last_failure(self.client, pending)
-                    if pending.activity_id == asking.id and self.reader.asking is asking:
+                    if pending.activity_id == asking[0] and self.reader.asking is asking:
                         self.observe(pending.attempt, beat, reason)
 
     def observe(self, attempt: int, beat: Any, reason: str) -> None:

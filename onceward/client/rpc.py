@@ -10,6 +10,7 @@ from temporalio.api.workflow.v1 import PendingActivityInfo
 from temporalio.client import Client, WorkflowHandle, WorkflowQueryFailedError
 from temporalio.service import RPCError, RPCStatusCode
 
+from onceward.core import names
 from onceward.core.errors import OncewardError
 
 QUERY_TIMEOUT = timedelta(seconds=10)
@@ -17,6 +18,11 @@ _NO_POLLER = (
     RPCStatusCode.DEADLINE_EXCEEDED,
     RPCStatusCode.CANCELLED,
     RPCStatusCode.FAILED_PRECONDITION,
+)
+REFUSALS = (
+    RPCStatusCode.PERMISSION_DENIED,
+    RPCStatusCode.UNIMPLEMENTED,
+    RPCStatusCode.INVALID_ARGUMENT,
 )
 
 
@@ -54,10 +60,16 @@ async def decode(client: Client, payloads: Sequence[Payload]) -> Any:
     """The first of the payloads, if there is one."""
     if not payloads:
         return None
-    converter = client.data_converter
-    if payloads[0].metadata.get("encoding") == b"binary/encrypted" and not converter.payload_codec:
+    converter, [payload, *_] = client.data_converter, payloads
+    if payload.metadata.get("encoding") == names.ENCRYPTED and not converter.payload_codec:
         raise OncewardError("This run is encrypted. Set ONCEWARD_ENCRYPTION_KEYS.")
-    return (await converter.decode(payloads[:1]))[0]
+    try:
+        return (await converter.decode([payload]))[0]
+    except KeyError:  # It is still encrypted.
+        key_id = payload.metadata.get("encryption-key-id", b"").decode()
+        raise OncewardError(
+            f"No key in ONCEWARD_ENCRYPTION_KEYS opens this data (key id {key_id})."
+        ) from None
 
 
 async def last_failure(client: Client, pending: PendingActivityInfo) -> str:

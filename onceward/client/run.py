@@ -11,10 +11,9 @@ from temporalio import exceptions
 from temporalio.client import Client, WorkflowExecutionStatus, WorkflowFailureError
 
 from onceward.client import audit, live, rpc, sending
-from onceward.client.history import Event
+from onceward.client.entries import AuditEntry, Event
 from onceward.core import names, wire
 from onceward.core.budget import Usage
-from onceward.core.effects import UnknownEffect
 from onceward.core.errors import OncewardError, RunCancelled, RunFailed
 from onceward.core.text import Json
 
@@ -24,7 +23,7 @@ class Result:
     status: wire.Ending
     answer: str
     usage: Usage
-    unknown_effects: list[UnknownEffect]
+    unknown_effects: list[wire.UnknownEffect]
     output: Any = None  # The answer as the agent's `output` model.
 
 
@@ -34,6 +33,7 @@ class Run:
     id: str
     output: type[BaseModel] | None = None
     message_id: str | None = None  # The message that `answer` waits for; None for the next.
+    is_new: bool = False  # Whether the `start` that gave this handle began the run.
     _since: tuple[str | None, int] = (None, 0)
 
     def _typed(self, result: Json) -> Result:
@@ -51,14 +51,19 @@ class Run:
                 with rpc.about(self.id):
                     return self._typed(await handle.result())
             except WorkflowFailureError as error:
-                if isinstance(error.cause, exceptions.CancelledError):
-                    raise RunCancelled(f"Run {self.id} was cancelled.") from None
-                if not isinstance(error.cause, exceptions.TerminatedError):
-                    reason = getattr(error.cause, "message", error.cause)
-                    raise RunFailed(f"Run {self.id} failed: {reason}") from None
                 # A reset terminates one execution and starts another.
-                if (await handle.describe()).status == WorkflowExecutionStatus.TERMINATED:
-                    raise RunFailed(f"Run {self.id} was terminated.") from None
+                if (
+                    not isinstance(error.cause, exceptions.TerminatedError)
+                    or (await handle.describe()).status == WorkflowExecutionStatus.TERMINATED
+                ):
+                    raise self._failure(error) from None
+
+    def _failure(self, error: WorkflowFailureError) -> RunFailed:
+        if isinstance(error.cause, exceptions.CancelledError):
+            return RunCancelled(f"Run {self.id} was cancelled.")
+        if isinstance(error.cause, exceptions.TerminatedError):
+            return RunFailed(f"Run {self.id} was terminated.")
+        return RunFailed(f"Run {self.id} failed: {getattr(error.cause, 'message', error.cause)}")
 
     def events(self) -> AsyncGenerator[Event, None]:
         """What happens from this handle's message on, until the run closes."""
@@ -91,11 +96,13 @@ class Run:
             raise OncewardError(f"{self.id} is not an agent's run.")
         handle = self.temporal.get_workflow_handle(self.id, run_id=now.run_id)
         error = None
-        if now.close_time and now.status != WorkflowExecutionStatus.CONTINUED_AS_NEW:
-            try:
-                await self.result()
-            except RunFailed as failure:
-                error = str(failure)
+        if now.status == WorkflowExecutionStatus.CONTINUED_AS_NEW:
+            return await self.status()
+        if now.close_time:
+            try:  # Of this very execution: a reopening may have begun another by now.
+                await handle.result(follow_runs=False)
+            except WorkflowFailureError as failure:
+                error = str(self._failure(failure))
         try:
             status = cast(wire.Status, await rpc.query(handle, "status"))
         except OncewardError as problem:
@@ -112,9 +119,10 @@ class Run:
 
     async def send(self, text: str, *, id: str | None = None) -> "Run":
         """Queue a message, reopening the run if it has closed. Resending an `id` is safe."""
-        message = wire.check(wire.Send, text=text, id=id or uuid.uuid4().hex)
-        since = await sending.send(self.temporal, self.id, message, may_be_known=id is not None)
-        return replace(self, message_id=message.id, _since=since)
+        message_id = id or uuid.uuid4().hex
+        wire.check(wire.Send, text=text, id=message_id)
+        since = await sending.send(self.temporal, self.id, text, message_id, id is not None)
+        return replace(self, message_id=message_id, _since=since)
 
     async def end(self) -> None:
         """Close a chat, once it has answered what is queued."""
@@ -122,7 +130,7 @@ class Run:
             await self.temporal.get_workflow_handle(self.id).signal("end")
 
     async def cancel(self) -> wire.Status:
-        """Stop the run, and wait until any write in flight has ended."""
+        """Stop the run and drop its queued messages. Waits until any write in flight has ended."""
         with rpc.about(self.id):
             handle = self.temporal.get_workflow_handle(self.id)
             if not (await handle.describe()).close_time:
@@ -135,5 +143,5 @@ class Run:
             await self.result()
         return await self.status()
 
-    async def audit(self) -> list[Json]:
+    async def audit(self) -> list[AuditEntry]:
         return await audit.audit(self.temporal, self.id)

@@ -1,83 +1,93 @@
 """Delivering a message exactly once, whether the run is open, closing or closed."""
 
+import asyncio
 import contextlib
 import time
+from typing import Any
 
-from temporalio.api.common.v1 import Payloads, WorkflowType
-from temporalio.api.sdk.v1 import UserMetadata
-from temporalio.api.taskqueue.v1 import TaskQueue
-from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
-from temporalio.client import Client, WorkflowExecutionDescription, WorkflowExecutionStatus
+from temporalio.client import (
+    Client,
+    WorkflowExecutionDescription,
+    WorkflowExecutionStatus,
+    WorkflowHandle,
+)
+from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from onceward.client import rpc
-from onceward.core import names, wire
+from onceward.client import lineage, rpc
+from onceward.core import names, starts, wire
 from onceward.core.errors import OncewardError
-from onceward.core.state import State
-from onceward.core.text import code_span, digest
+from onceward.core.text import code_span
 
-MAX_TRIES = 20
+MAX_TRIES = 50
+CONFIRM_SECONDS = 30
 
 
 async def send(
-    client: Client, workflow_id: str, message: wire.Send, may_be_known: bool
+    client: Client, workflow_id: str, text: str, message_id: str, may_be_known: bool
 ) -> tuple[str, int]:
     """Returns an execution and an event id, after which the answer will come."""
-    latest = client.get_workflow_handle(workflow_id)
     for _ in range(MAX_TRIES):
         with rpc.about(workflow_id):
-            now = await latest.describe()
+            now = await client.get_workflow_handle(workflow_id).describe()
+        await _check_takes_messages(client, now)
         handle = client.get_workflow_handle(workflow_id, run_id=now.run_id)
-        if now.status == WorkflowExecutionStatus.RUNNING:
-            with contextlib.suppress(rpc.NoWorker):
-                if may_be_known and (
-                    run_id := await rpc.query(handle, names.RECEIPT_QUERY, message.id)
-                ):
-                    return run_id, 0
-            try:
-                await handle.signal("message", message.model_dump())
-            except RPCError as error:
-                if error.status != RPCStatusCode.NOT_FOUND:
-                    raise
-                continue
-            try:
-                queued = await rpc.query(handle, names.RECEIPT_QUERY, message.id)
-            except rpc.NoWorker:
-                queued = True  # The server has it, and the run will.
-            if not queued:
-                raise OncewardError("The run has too many messages waiting. Send it later.")
-            return now.run_id, now.history_length
-        state = State.load(await rpc.query(handle, names.STATE_QUERY))
-        if run_id := state.receipt(message.id or ""):
-            return run_id, 0
-        if state.depth:
-            raise OncewardError(f"{workflow_id} is a sub-agent. Send the message to its parent.")
-        state.reopen(now.run_id, time.time())
-        state.enqueue(message, run="")  # The new run fills its id in.
-        # Another sender may be first, so the next round checks that the message is in.
-        await _reopen(client, now, state, message.text)
-        may_be_known = True
+        with contextlib.suppress(OncewardError):  # The run drops a repeat in any case.
+            if may_be_known and (taken_in := await _receipt(handle, message_id)):
+                return taken_in, 0
+        try:
+            if now.status == WorkflowExecutionStatus.RUNNING:
+                await handle.signal("message", {"text": text, "id": message_id})
+                since = now.run_id, now.history_length
+            else:
+                handle = await _reopen(client, now, text, message_id)
+                since = handle.run_id or "", 0
+        except WorkflowAlreadyStartedError:
+            continue
+        except RPCError as error:
+            if error.status != RPCStatusCode.NOT_FOUND:
+                raise
+            continue
+        try:
+            taken_in = await _receipt(handle, message_id)
+        except rpc.NoWorker:
+            return since  # The server has it, and the run will.
+        if taken_in is None:
+            raise OncewardError("The run has too many messages waiting. Send it later.")
+        return (taken_in, 0) if may_be_known and taken_in not in (False, since[0]) else since
     raise OncewardError(f"The message could not be delivered to {workflow_id}.")
 
 
+async def _check_takes_messages(client: Client, run: WorkflowExecutionDescription) -> None:
+    if run.workflow_type != names.WORKFLOW:
+        raise OncewardError(f"{run.id} is not an agent's run.")
+    if run.parent_id:
+        saved = starts.saved_in((await lineage.beginning(client, run.id, run.run_id)).given)
+        if saved and saved["depth"]:
+            top = saved.get("conversation", run.parent_id)
+            raise OncewardError(f"{run.id} is a sub-agent. Send the message to its parent, {top}.")
+
+
+async def _receipt(handle: WorkflowHandle[Any, Any], message_id: str) -> Any:
+    """The execution that took the message, or None. False if the run cannot say yet."""
+    deadline, delay = time.monotonic() + CONFIRM_SECONDS, 0.005
+    while (taken_in := await rpc.query(handle, names.RECEIPT_QUERY, message_id)) is False:
+        if time.monotonic() > deadline:
+            break
+        await asyncio.sleep(delay := min(0.5, delay * 1.5))
+    return taken_in
+
+
 async def _reopen(
-    client: Client, closed: WorkflowExecutionDescription, state: State, text: str
-) -> None:
-    encode = client.data_converter.encode
-    request = StartWorkflowExecutionRequest(
-        namespace=client.namespace,
-        workflow_id=closed.id,
-        workflow_type=WorkflowType(name=names.WORKFLOW),
-        task_queue=TaskQueue(name=closed.task_queue),
-        input=Payloads(payloads=await encode([{"resume": state.dump()}])),
-        identity=client.identity,
-        # The server drops a second start under this id, even if the first has finished. Without
-        # that, a slow sender could go on from a state that has lost a turn's writes.
-        request_id=digest(closed.run_id, "reopen"),
-        user_metadata=UserMetadata(summary=(await encode([code_span(text, 190)]))[0]),
+    client: Client, closed: WorkflowExecutionDescription, text: str, message_id: str
+) -> WorkflowHandle[Any, Any]:
+    """The new execution fetches the state itself: by now, another may have come and gone."""
+    reopening = wire.Reopen(after=closed.run_id, text=text, id=message_id)
+    started = await client.start_workflow(
+        names.WORKFLOW,
+        {"reopen": reopening.model_dump()},
+        id=closed.id,
+        task_queue=closed.task_queue,
+        static_summary=code_span(text, 190),
     )
-    try:
-        await client.workflow_service.start_workflow_execution(request, retry=True)
-    except RPCError as error:
-        if error.status != RPCStatusCode.ALREADY_EXISTS:
-            raise
+    return client.get_workflow_handle(closed.id, run_id=started.result_run_id)

@@ -1,19 +1,24 @@
 """How a request for approval is named, shown and answered."""
 
+import contextlib
 import json
 from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
 
-from onceward.core.messages import Message, observation
-from onceward.core.payloads import Plan
+from onceward.core.messages import ToolMessage, observation
+from onceward.core.plans import Runnable
 from onceward.core.text import clip, code_span, digest, shell_word, show, size_of
 from onceward.core.wire import Approve, Decision, Pending, Reject
 
 MAX_DETAILS = 16_000
+WITHDRAWN = observation("skipped", "Not run: the request for it was withdrawn.")
+MASKED = "**********"  # How pydantic shows a secret.
 
 
-def approval_id(run: str, serial: int, plan: Plan) -> str:
-    """Bound to one call in one run. The letter keeps it from being read as a JSON number."""
-    return "a" + digest(run, serial, plan["fingerprint"], length=11)
+def approval_id(branch: str, serial: int, fingerprint: str) -> str:
+    """Bound to one call on one branch. The letter keeps it from being read as a JSON number."""
+    return "a" + digest(branch, serial, fingerprint, length=11)
 
 
 def signal_name(answer: Approve | Reject) -> str:
@@ -37,18 +42,31 @@ def too_late(decision: Decision) -> str:
     return f"{decision['id']} was already {decision['verdict']}{by}"
 
 
-def refusal(decision: Decision) -> Message:
+def refusal(decision: Decision) -> ToolMessage:
     """What the model is told about a call that was not approved."""
     if decision["verdict"] == "expired":
         return observation(
             "expired", "Not run: rejected, because the request for approval expired."
         )
+    if decision["verdict"] == "withdrawn":
+        return WITHDRAWN
     reason = f" Reason: {decision['reason']}" if "reason" in decision else ""
     return observation("rejected", f"Not run: the approver rejected this call.{reason}")
 
 
-def after_edit(plan: Plan, result: Message) -> Message:
-    arguments = clip(show(plan["arguments"]), 2000)
+def is_altered(typed: Any, shown: Any) -> bool:
+    """Whether validation made something else of an edit than its approver typed."""
+    if isinstance(typed, dict) and isinstance(shown, dict):
+        return any(name not in shown or is_altered(typed[name], shown[name]) for name in typed)
+    if isinstance(typed, list) and isinstance(shown, list):
+        return len(typed) != len(shown) or any(map(is_altered, typed, shown))
+    with contextlib.suppress(ArithmeticError):
+        return Decimal(str(typed)) != Decimal(str(shown))
+    return shown not in (typed, MASKED)
+
+
+def after_edit(plan: Runnable, result: ToolMessage) -> ToolMessage:
+    arguments = clip(show(plan.arguments), 2000)
     content = f"The approver edited the arguments to {arguments}. Result: {result['content']}"
     return {**result, "content": content}
 

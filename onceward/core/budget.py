@@ -1,9 +1,11 @@
 """Limits on one turn: a user message and all that the agent does to answer it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from onceward.core.messages import Message, current_request, with_calls
-from onceward.core.payloads import Plan, Policy, Spend
+from onceward.core.payloads import Policy, Spend
+from onceward.core.plans import Plan
 from onceward.core.text import clip, digest, size_of
 
 MAX_CORRECTIONS = 2
@@ -38,6 +40,7 @@ class Allowance:
 @dataclass
 class Turn:
     message_id: str | None = None
+    since_turn: int = 1  # The turns from this one on overlap it.
     usage: Usage = field(default_factory=Usage)
     steps: int = 0  # The agent's own model calls, without those of its sub-agents.
     corrections: int = 0
@@ -47,10 +50,10 @@ class Turn:
     model: int = 0
     has_policy: bool = False
 
-    def observe(self, plans: list[Plan], results: list[Message]) -> None:
+    def observe(self, plans: Sequence[Plan], results: Sequence[Message]) -> None:
         """Count the steps in a row that brought nothing new."""
         step = digest(
-            [plan["fingerprint"] for plan in plans],
+            [plan.fingerprint for plan in plans],
             [result["content"] for result in results],
             length=12,
         )
@@ -60,8 +63,8 @@ class Turn:
 
 def left(turn: Turn, policy: Policy | None, allowance: Allowance, shares: int = 1) -> Allowance:
     usage = turn.usage
-    tokens = [allowance.tokens, policy["max_tokens"] if policy else None]
-    costs = [allowance.cost_usd, policy["max_cost_usd"] if policy else None]
+    tokens = [allowance.tokens, policy.max_tokens if policy else None]
+    costs = [allowance.cost_usd, policy.max_cost_usd if policy else None]
     token_limit = min((limit for limit in tokens if limit is not None), default=None)
     cost_limit = min((limit for limit in costs if limit is not None), default=None)
     rest = Allowance()
@@ -84,8 +87,8 @@ def spent(rest: Allowance) -> str | None:
 
 def must_close(turn: Turn, policy: Policy | None) -> str | None:
     """Why the next model call is the last, and gets no tools."""
-    if policy and turn.steps >= policy["max_steps"]:
-        return f"the limit of {policy['max_steps']} steps is reached"
+    if policy and turn.steps >= policy.max_steps:
+        return f"the limit of {policy.max_steps} steps is reached"
     if turn.repeats >= MAX_REPEATS:
         return "the model kept repeating the same call"
     return None
@@ -95,7 +98,9 @@ def partial(reason: str, text: str, transcript: list[Message]) -> str:
     """An answer marked as partial: the model's own if it gave one, else what was done."""
     if not text.strip():
         paired = with_calls(transcript[current_request(transcript) :])
-        lines = [line for message in transcript[:2] for line in message.get("writes", [])]
+        lines = [
+            line for message in transcript[:2] if "writes" in message for line in message["writes"]
+        ]
         for index, (message, call) in enumerate(paired):
             if call and ("write" in message or index >= len(paired) - 20):
                 lines.append(describe(call["name"], call["arguments"], message))
@@ -106,5 +111,5 @@ def partial(reason: str, text: str, transcript: list[Message]) -> str:
 
 
 def describe(tool: str, arguments: str, result: Message) -> str:
-    outcome = result.get("outcome", "ok")
+    outcome = result["outcome"] if result["role"] == "tool" else "ok"
     return f"- {clip(tool, 80)} {clip(arguments, 200)}: {outcome}: {clip(result['content'], 160)}"

@@ -1,7 +1,8 @@
-"""The conversation, in our own terms. A result belongs to its call by position."""
+"""The transcript's messages, in our own terms. A result belongs to its call by position."""
 
-from typing import Literal, NotRequired
+from typing import Annotated, Literal, NotRequired, final
 
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from onceward.core.text import Json
@@ -15,10 +16,6 @@ Outcome = Literal[
     "cancelled",
     "invalid",  # It did not run: an unknown tool, bad arguments or a changed definition.
     "skipped",  # It did not run: a duplicate, or a limit.
-    # These three pass between activities and the workflow, and never reach the model.
-    "unstarted",
-    "reset",
-    "absent",
 ]
 
 
@@ -29,28 +26,44 @@ class Call(TypedDict):
     extra: NotRequired[Json]
 
 
-class Message(TypedDict):
-    role: Literal["user", "assistant", "tool"]
+@final
+class UserMessage(TypedDict):
+    role: Literal["user"]
     content: str
-    # Assistant messages.
+    note: NotRequired[bool]  # Written by Onceward, not by the user.
+    untrusted: NotRequired[bool]  # Written by a model that may be misled.
+
+
+@final
+class AssistantMessage(TypedDict):
+    role: Literal["assistant"]
+    content: str
     calls: NotRequired[list[Call]]
     extra: NotRequired[Json]  # Reasoning and signatures, for the endpoint named by `origin`.
     origin: NotRequired[str]
-    writes: NotRequired[list[str]]  # On a summary: the writes of the turns that it replaces.
-    # Tool messages.
-    outcome: NotRequired[Outcome]
+    # On a summary: the writes of the messages that it replaces, and where those are stored.
+    writes: NotRequired[list[str]]
+    stored: NotRequired[str]
+
+
+@final
+class ToolMessage(TypedDict):
+    role: Literal["tool"]
+    content: str
+    outcome: Outcome
     write: NotRequired[bool]
     untrusted: NotRequired[bool]
     stored: NotRequired[str]  # Where the whole result is, if this is a preview or a stub.
-    # User messages.
-    note: NotRequired[bool]  # Written by Onceward, not by the user.
 
 
-def observation(outcome: Outcome, content: str) -> Message:
+Message = Annotated[UserMessage | AssistantMessage | ToolMessage, Field(discriminator="role")]
+
+
+def observation(outcome: Outcome, content: str) -> ToolMessage:
     return {"role": "tool", "content": content, "outcome": outcome}
 
 
-def note(content: str) -> Message:
+def note(content: str) -> UserMessage:
     return {"role": "user", "content": content, "note": True}
 
 
@@ -61,6 +74,10 @@ def current_request(transcript: list[Message]) -> int:
         for index in reversed(range(len(transcript)))
         if transcript[index]["role"] == "user" and "note" not in transcript[index]
     )
+
+
+def last_answer(transcript: list[Message]) -> str:
+    return next((m["content"] for m in reversed(transcript) if m["role"] == "assistant"), "")
 
 
 def with_calls(messages: list[Message]) -> list[tuple[Message, Call | None]]:

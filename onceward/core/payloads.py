@@ -1,99 +1,75 @@
-"""What the workflow and its activities say to each other. All of it is plain JSON."""
+"""What workflows and activities say to each other."""
 
-from typing import Literal, NotRequired
+from typing import Annotated, Literal, NotRequired
 
+from pydantic import Field
 from typing_extensions import TypedDict
 
-from onceward.core.messages import Message
+from onceward.core.entries import Entry, Reported
+from onceward.core.messages import AssistantMessage, Message, ToolMessage
+from onceward.core.plans import Delegation, Plan, Read, Runnable, Write
+from onceward.core.records import Record
 from onceward.core.text import Json, digest
 
-Effect = Literal["read", "idempotent", "once"]
-
-DEFAULT_TIMEOUT = 30.0
 DEFAULT_MODEL_TIMEOUT = 600.0
-DEFAULT_VERSION = "1"
 
 
 class Caller(TypedDict):
-    scope: str  # Names the conversation: keys, stored results and the trace hang on it.
+    scope: str  # Keys, stored results and the trace hang on it.
     agent: NotRequired[str]
     user: NotRequired[str]
     context: NotRequired[Json]
     trace: NotRequired[str]
 
 
-class Retry(TypedDict):
-    initial: float
-    backoff: float
-    longest: float | None
-    attempts: int
-    never: list[str]
-
-
-class Plan(TypedDict):
-    """All that the workflow needs to know about a call. A missing key has its default."""
-
-    tool: str
-    arguments: Json  # Validated, with defaults filled in and secrets masked.
-    effect: Effect
-    fingerprint: str  # Equal for calls that would do the same thing.
-    problem: NotRequired[str]  # Why it cannot run.
-    raw: NotRequired[Json]  # The model's own arguments, if `arguments` does not round-trip.
-    version: NotRequired[str]
-    timeout: NotRequired[float]
-    retry: NotRequired[Retry]
-    approval: NotRequired[str]  # Why the tool's policy asks.
-    reconcile: NotRequired[bool]
-    local: NotRequired[bool]
-    untrusted: NotRequired[bool]
-    unseen_url: NotRequired[bool]
-    subagent: NotRequired[str]
-
-
-class Policy(TypedDict):
+class Policy(Record):
     """The agent's settings, recorded at the start of each turn."""
 
     agent: str
     max_steps: int
-    max_tokens: int | None
-    max_cost_usd: float | None
     approval_timeout: float
-    user_calls_per_minute: int | None
     idle_timeout: float
     model_timeout: float
-    room: int  # Bytes of transcript that the model can take.
-    guard_untrusted: bool
-    notify: bool
-    indexed: bool  # Whether the search attribute is registered.
-    metered: bool
+    transcript_limit: int  # Bytes of transcript that the model can take.
+    max_tokens: int | None = None
+    max_cost_usd: float | None = None
+    user_calls_per_minute: int | None = None
+    guard_untrusted: bool = True
+    notify: bool = False
+    indexed: bool = True  # Whether the search attribute is registered.
+    metered: bool = False
+
+
+# The model.
 
 
 class Excerpt(TypedDict):
     """Tells an activity what the transcript is, without repeating it."""
 
-    epoch: int  # Within a run and an epoch, the transcript only grows.
+    epoch: int  # Within an execution and an epoch, the transcript only grows.
     start: int
     new: list[Message | str]  # A string refers to a message that an activity returned.
     size: int
 
 
-class ModelRequest(TypedDict):
+class ModelRequest(Record):
     caller: Caller
     transcript: Excerpt
     step: int
-    first: NotRequired[bool]  # Of a turn: the reply must hold the policy.
-    closing: NotRequired[bool]
-    stream: NotRequired[bool]
-    chat: NotRequired[bool]
-    stored: NotRequired[bool]  # There is a stored result for `read_result` to read.
-    model: NotRequired[int]  # The place in the chain of fallbacks.
-    outage: NotRequired[bool]
-    room: NotRequired[int]  # For shrinking.
+    execution: str = ""  # Where the workflow believes itself to be, if it may be wrong.
+    first: bool = False  # Of a turn: the reply must hold the policy.
+    closing: bool = False
+    stream: bool = False
+    chat: bool = False
+    stored: bool = False  # There is a stored result for `read_result` to read.
+    model: int = 0  # The place in the chain of fallbacks.
+    outage: bool = False
+    shrink_to: int = 0
 
 
 def model_key(request: ModelRequest, activity_id: str) -> str:
     """The idempotency key of a model call, for a gateway that can use one."""
-    return digest(request["caller"]["scope"], request["step"], request["transcript"], activity_id)
+    return digest(request.caller["scope"], request.step, request.transcript, activity_id)
 
 
 class Spend(TypedDict):
@@ -104,21 +80,43 @@ class Spend(TypedDict):
 
 NOTHING_SPENT: Spend = {"input_tokens": 0, "output_tokens": 0, "cost_usd": 0.0}
 
-ReplyKind = Literal["calls", "answer", "cut", "refused", "correct", "overflow"]
+
+class Calls(Record):
+    message: AssistantMessage
+    plans: tuple[Plan, ...]
+    kind: Literal["calls"] = "calls"
 
 
-class ModelReply(TypedDict):
-    kind: ReplyKind
-    usage: Spend
-    message: NotRequired[Message]
-    ref: NotRequired[str]
-    plans: NotRequired[list[Plan]]
-    problem: NotRequired[str]  # For "correct" and "overflow".
-    crowded: NotRequired[bool]  # The prompt nearly filled the model's window.
-    policy: NotRequired[Policy]
-    model: NotRequired[int]
-    run: NotRequired[str]  # With `policy`: the run id that the activity saw.
-    trace: NotRequired[str]
+class Final(Record):
+    """The model has no more to say."""
+
+    kind: Literal["answer", "cut", "refused"]
+    message: AssistantMessage
+
+
+class Mistake(Record):
+    problem: str
+    message: AssistantMessage | None = None
+    kind: Literal["correct"] = "correct"
+
+
+class Overflow(Record):
+    problem: str
+    kind: Literal["overflow"] = "overflow"
+
+
+Said = Annotated[Calls | Final | Mistake | Overflow, Field(discriminator="kind")]
+
+
+class ModelReply(Record):
+    said: Said
+    spend: Spend
+    ref: str | None = None
+    policy: Policy | None = None
+    trace: str | None = None
+    model: int = 0
+    crowded: bool = False  # The prompt nearly filled the model's window.
+    misplaced: bool = False  # The activity ran in another execution than the request names.
 
 
 class Shrunk(TypedDict):
@@ -126,24 +124,32 @@ class Shrunk(TypedDict):
     usage: Spend | None
 
 
-class ToolRequest(TypedDict):
+# Tools.
+
+
+class ToolRequest(Record):
     caller: Caller
-    plan: Plan
+    call: Annotated[Read | Write, Field(discriminator="kind")]
     key: str
     inline: int
-    run: NotRequired[str]  # For writes: the run in which the call was cleared.
-    doubt: NotRequired[bool]  # An earlier call under this key may have taken effect.
+    execution: str = ""  # For a write: where it was cleared. It runs nowhere else.
+    doubt: bool = False  # An earlier call under this key may have taken effect.
+    workers: tuple[str, ...] = ()  # For a look-up: where the tool's code may still run.
 
 
-class ToolReply(TypedDict):
-    message: Message
-    ref: NotRequired[str]
-    run: NotRequired[str]  # With "reset": the new run id.
-    remaining: NotRequired[float]  # With "unknown": seconds until the attempt's deadline.
-    running: NotRequired[bool]  # The tool's code outlasted its timeout and could not be stopped.
+class ToolReply(Record):
+    outcome: Annotated[Reported, Field(discriminator="kind")]
+    ref: str | None = None
     # For the audit of a local activity, of which the history has only the result.
-    key: NotRequired[str]
-    latency_ms: NotRequired[float]
+    key: str | None = None
+    latency_ms: float | None = None
+
+
+class Claim(Record):
+    """From an attempt at a write, before its code runs."""
+
+    activity: str
+    worker: str
 
 
 class ReplanRequest(TypedDict):
@@ -157,3 +163,80 @@ class Reservation(TypedDict):
     user: str
     calls: int
     per_minute: int
+
+
+# Sub-agents.
+
+
+class Request(Record, kw_only=True):
+    """Calls of a sub-agent that the top run must make, because they write or wait."""
+
+    kind: Literal["request"] = "request"
+    id: str
+    sender: str
+    branch: str  # The receiver's, as far as the sender knows.
+    after: str | None  # The last request with a write whose results the sub-agent has had.
+    run: str
+    caller: Caller
+    policy: Policy
+    tainted: bool
+    inline: int
+    calls: tuple[str, ...]
+    plans: tuple[Annotated[Runnable, Field(discriminator="kind")], ...]
+
+
+class Withdrawal(Record):
+    id: str
+    sender: str
+    kind: Literal["withdrawal"] = "withdrawal"
+
+
+class Results(Record):
+    id: str
+    run: str
+    results: dict[str, ToolMessage]
+    seen: str | None  # The `after` of the next request.
+    approved: tuple[tuple[str, Delegation], ...] = ()  # These the sub-agent starts itself.
+    kind: Literal["results"] = "results"
+
+
+class Rewound(Record):
+    """The parent was reset. It takes only requests that name this branch."""
+
+    branch: str
+    kind: Literal["rewound"] = "rewound"
+
+
+class Disowned(Record):
+    kind: Literal["disowned"] = "disowned"
+
+
+ToParent = Annotated[Request | Withdrawal, Field(discriminator="kind")]
+ToChild = Annotated[Results | Rewound | Disowned, Field(discriminator="kind")]
+
+
+# Other executions of the conversation.
+
+
+class Sent(Record):
+    text: str
+    id: str | None = None
+
+
+class Survey(Record):
+    """What happened on the branches that resets have abandoned."""
+
+    until: float = 0  # The time of the last event that was read.
+    entries: tuple[Entry, ...] = ()
+    calls: tuple[Json, ...] = ()  # For the audit: what it shows of each beyond its entry.
+    messages: tuple[Sent, ...] = ()
+    dropped: tuple[str, ...] = ()  # The receipts of messages that a cancel dropped.
+    left_out: int = 0  # Messages for which there was no space.
+    cancelled: bool = False
+    complete: bool = False
+
+
+class Predecessor(Record):
+    execution: str
+    state: Json
+    certain: bool  # That no execution lies between it and the one that asked.

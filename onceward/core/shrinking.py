@@ -1,14 +1,26 @@
 """How a transcript is made smaller.
 
-It is cut to half of the room at once: every change to old messages spoils the provider's
+It is cut to half of its limit at once: every change to old messages spoils the provider's
 prompt cache, so changes should be rare.
 """
 
+from typing import TypeVar
+
 from onceward.core import names
 from onceward.core.budget import describe
-from onceward.core.messages import Message, current_request, note, with_calls
+from onceward.core.messages import (
+    AssistantMessage,
+    Message,
+    ToolMessage,
+    current_request,
+    note,
+    with_calls,
+)
 from onceward.core.text import head, size_of
 
+Stored = TypeVar("Stored", AssistantMessage, ToolMessage)
+
+LOST = "[The rest is lost.]"
 WORTH_A_STUB = 400
 SUMMARY_REQUEST = (
     "Summarise the conversation so far, for your own later use: what the user wants, the facts "
@@ -16,41 +28,43 @@ SUMMARY_REQUEST = (
 )
 
 
-def _tail(transcript: list[Message], limit: int) -> int:
-    """The earliest index from which the messages take at most `limit` bytes."""
+def _tail(transcript: list[Message], space: int) -> int:
+    """The earliest index from which the messages take at most `space` bytes."""
     for index in reversed(range(len(transcript))):
-        limit -= size_of(transcript[index])
-        if limit < 0:
+        space -= size_of(transcript[index])
+        if space < 0:
             return index + 1
     return 0
 
 
-def results_to_stub(transcript: list[Message], room: int) -> list[int]:
+def results_to_stub(transcript: list[Message], limit: int) -> list[int]:
     return [
         index
-        for index, message in enumerate(transcript[: _tail(transcript, room * 2 // 5)])
+        for index, message in enumerate(transcript[: _tail(transcript, limit * 2 // 5)])
         if message["role"] == "tool" and size_of(message["content"]) > WORTH_A_STUB
     ]
 
 
-def _pointing(message: Message, stored_id: str | None) -> Message:
-    if not stored_id:
-        return {**message, "content": f"{message['content']} [The rest is lost.]".lstrip()}
+def _pointing(message: Stored, stored_id: str | None) -> Stored:
     pointer = f'[Stored: {names.READ_RESULT}(id="{stored_id}")]'
-    return {**message, "content": f"{message['content']} {pointer}".lstrip(), "stored": stored_id}
+    message["content"] = f"{message['content']} {pointer if stored_id else LOST}".lstrip()
+    if stored_id:
+        message["stored"] = stored_id
+    return message
 
 
-def stub(result: Message, stored_id: str | None) -> Message:
-    start = "" if result.get("outcome") == "ok" and "write" not in result else result["content"]
-    return _pointing({**result, "content": head(start, 200)}, stored_id)
+def stub(result: ToolMessage, stored_id: str | None) -> ToolMessage:
+    start = "" if result["outcome"] == "ok" and "write" not in result else result["content"]
+    shorter: ToolMessage = {**result, "content": head(start, 200)}
+    return _pointing(shorter, stored_id)
 
 
-def cut_for_summary(transcript: list[Message], room: int) -> int:
+def cut_for_summary(transcript: list[Message], limit: int) -> int:
     """How many messages to summarise: none if stubs were enough. A result stays with its call."""
-    if size_of(transcript) <= room * 3 // 5:
+    if size_of(transcript) <= limit * 3 // 5:
         return 0
     request = current_request(transcript)
-    cut = _tail(transcript, room // 4)
+    cut = _tail(transcript, limit // 4)
     # What is kept starts at a user message, or at a reply that follows the current request.
     while cut < len(transcript) and (
         transcript[cut]["role"] == "tool"
@@ -69,17 +83,18 @@ def second_half(messages: list[Message]) -> list[Message]:
 
 
 def summarised(
-    transcript: list[Message], cut: int, summary: str, archive_id: str | None, room: int
+    transcript: list[Message], cut: int, summary: str, archive_id: str | None, limit: int
 ) -> list[Message]:
     """Replace the first `cut` messages, but for the current request, with a summary."""
     writes: list[str] = []
     for message, call in with_calls(transcript[:cut]):
-        writes += message.get("writes", [])
+        if message["role"] == "assistant":
+            writes += message.get("writes", [])
         if call and "write" in message:
             writes.append(describe(call["name"], call["arguments"], message))
-    parts = [head(summary, room // 8)]
+    parts = [head(summary, limit // 8)]
     kept: list[str] = []
-    space = max(room // 10, 1500)
+    space = max(limit // 10, 1500)
     for line in reversed(writes):
         if (space := space - size_of(line)) < 0:
             parts.append("Older writes are listed only in the stored messages.")
@@ -93,7 +108,7 @@ def summarised(
     request = current_request(transcript)
     return [
         note("Summarise our conversation, with any work already done on my next request."),
-        _pointing({"role": "assistant", "content": content, "writes": kept}, archive_id),
+        _pointing(AssistantMessage(role="assistant", content=content, writes=kept), archive_id),
         *([transcript[request]] if request < cut else []),
         *transcript[cut:],
     ]

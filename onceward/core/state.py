@@ -1,90 +1,166 @@
 """Everything that a conversation carries from one execution to the next."""
 
-from dataclasses import dataclass, field
-from functools import cache
-from typing import Any, Literal, cast
+from copy import copy, deepcopy
+from dataclasses import dataclass, field, replace
+from typing import Any, Final, Literal, cast
 
-from pydantic import TypeAdapter
-
-from onceward.core import budget, sizes, wire
+from onceward.core import budget, format1, sizes, wire
 from onceward.core.budget import Allowance, Turn, Usage
-from onceward.core.effects import Ledger
 from onceward.core.errors import UsageError
-from onceward.core.messages import Message
-from onceward.core.payloads import Caller, Policy, Spend
+from onceward.core.journal import MAX_SHOWN, Journal, Rewind, listed
+from onceward.core.messages import Message, ToolMessage, UserMessage
+from onceward.core.payloads import Caller, Policy, Sent, Spend, Survey
+from onceward.core.records import Parser
 from onceward.core.text import Json, clip, digest, explain, size_of, wellformed
+from onceward.core.waits import Wait
 
+FORMAT: Final = 2
 REMEMBERED_MESSAGE_IDS = 1000
 REMEMBERED_IGNORED = 20
 MAX_SUBAGENT_DEPTH = 4
+MAX_TOLD = 50
+UNMATCHED = (
+    "This run was reset, or lost a sub-agent. These calls were made before that, although they "
+    "are not shown above. Do not make them again, and take them into account in your answer: "
+)
 
 
 @dataclass
 class Queued:
     text: str
     id: str | None = None
+    since_turn: int = 1  # The first turn that was unanswered when it came.
+
+
+@dataclass
+class Gap:
+    """This execution has yet to fetch the state of the one before it."""
+
+    before: str  # The execution whose predecessor is wanted.
+    known: str  # The last that was known to precede it.
+    is_certain: bool = False  # That nothing lies between the two.
+    is_retry: bool = False  # It goes on with the turn that was under way.
+    cancelled: bool = False
 
 
 @dataclass
 class State:
     caller: Caller
-    ledger: Ledger
-    run: str  # The run that this state was last seen in. After a reset it is the old one.
-    format: Literal[1] = 1
+    journal: Journal
+    conversation: str  # The top run's id, which `Client.get` takes.
+    execution: str  # Temporal's run id. After a reset it is the old one, until that is noticed.
+    format: Literal[2] = FORMAT
     chat: bool = False
     stream: bool = False
     ended: bool = False
+    untrusted: bool = False
     transcript: list[Message] = field(default_factory=list)
+    transcript_limit: int = sizes.TRANSCRIPT
     has_stored: bool = False
-    room: int = sizes.TRANSCRIPT
     inbox: list[Queued] = field(default_factory=list)
-    receipts: list[tuple[str, str]] = field(
-        default_factory=list
-    )  # A message id's digest, and its run.
+    receipts: list[tuple[str, str]] = field(default_factory=list)  # With the taking execution.
     ignored: list[wire.Ignored] = field(default_factory=list)
+    waits: dict[str, Wait] = field(default_factory=dict)
     usage: Usage = field(default_factory=Usage)
+    turns: int = 0
     turn: Turn | None = None
+    ending: wire.Ending = "answered"  # Of the last turn.
     policy: Policy | None = None
+    # Other executions.
+    gap: Gap | None = None
+    must_survey: bool = False  # It was reset, and has yet to read the abandoned branches.
+    surveyed_until: float = 0
+    remnant: format1.Remnant | None = None
     # Sub-agents only.
     depth: int = 0
     read_only: bool = False
     allowance: Allowance = field(default_factory=Allowance)
+    parent_branch: str = ""
+    seen: str | None = None  # The last request with a write whose results it has had.
 
     @classmethod
-    def begin(cls, start: wire.Start, scope: str, run: str) -> "State":
-        given = start.model_dump(include={"agent", "user", "context"}, exclude_none=True)
-        caller = cast(Caller, {"scope": scope, **given})
-        inbox = [Queued(start.prompt)]
-        return cls(caller, Ledger(scope), run, chat=start.chat, stream=start.stream, inbox=inbox)
-
-    @classmethod
-    def load(cls, data: Any) -> "State":
+    def load(cls, data: Any, conversation: str) -> "State":
         try:
-            return _adapter().validate_python(data)
-        except ValueError as error:
+            is_old = isinstance(data, dict) and data.get("format") == 1
+            return _parse(format1.state(data, conversation) if is_old else data)
+        except (ValueError, LookupError, TypeError) as error:
             raise UsageError(f"not a saved conversation: {explain(error)}") from None
 
     def dump(self) -> Json:
-        return cast(Json, _adapter().dump_python(self))
+        return cast(Json, _parse.adapter.dump_python(self))
+
+    @property
+    def has_journal(self) -> bool:
+        """Any other run asks its parent to make the calls that write or wait."""
+        return not self.depth or bool(self.remnant and self.remnant.has_own_journal)
 
     def receipt(self, message_id: str) -> str | None:
-        """The run that took the message."""
-        return dict(self.receipts).get(digest(message_id, length=16))
+        """The execution that took the message."""
+        return dict(self.receipts).get(receipt_for(Sent("", message_id)))
 
-    def enqueue(self, message: wire.Send, run: str) -> None:
+    def enqueue(self, message: Sent, limit: int = sizes.INBOX) -> None:
         if message.id and self.receipt(message.id) is not None:
             return
         queued = sum(size_of(waiting.text) + 250 for waiting in self.inbox)
-        if queued + size_of(message.text) > sizes.INBOX:
+        if queued + size_of(message.text) > limit:
             raise UsageError(f"over {sizes.INBOX:,} bytes of messages are waiting; send it later")
-        self.inbox.append(Queued(message.text, message.id))
+        self.inbox.append(Queued(message.text, message.id, self.turns + (self.turn is None)))
         if message.id:
-            self.receipts.append((digest(message.id, length=16), run))
+            self.receipts.append((receipt_for(message), self.execution))
             del self.receipts[:-REMEMBERED_MESSAGE_IDS]
+
+    def enqueue_or_ignore(self, message: Sent, limit: int = sizes.INBOX) -> None:
+        try:
+            self.enqueue(message, limit)
+        except UsageError as error:
+            self.ignore("message", str(error))
 
     def ignore(self, signal: str, reason: str) -> None:
         self.ignored.append({"signal": clip(signal, 80), "reason": clip(wellformed(reason), 700)})
         del self.ignored[:-REMEMBERED_IGNORED]
+
+    def drop(self, messages: list[Queued]) -> None:
+        for message in messages:
+            self.ignore("message", f"dropped, because the run was cancelled: {message.text}")
+        dropped = set(map(id, messages))
+        self.inbox = [message for message in self.inbox if id(message) not in dropped]
+
+    def begin_turn(self) -> UserMessage:
+        queued = self.inbox.pop(0)
+        self.turns += 1
+        self.turn = Turn(queued.id, queued.since_turn)
+        message: UserMessage = {"role": "user", "content": queued.text}
+        if self.depth and self.untrusted:
+            message["untrusted"] = True
+        return message
+
+    def end_turn(self, ending: wire.Ending) -> None:
+        if self._ends_a_rewind():
+            self.journal.end_rewind()
+        self.turn, self.ending = None, ending
+
+    def _ends_a_rewind(self) -> bool:
+        rewind = self.journal.rewind
+        return rewind is not None and (self.turns >= rewind.until_turn or not self.inbox)
+
+    def news_of_unmatched(self) -> str:
+        """For the model, once: the abandoned writes that no later message can match."""
+        untold = [entry for entry in self.journal.unmatched() if not entry.told]
+        if not (untold and self._ends_a_rewind()):
+            return ""
+        self.journal.tell(untold)
+        self.untrusted |= any(entry.tainted for entry in untold)
+        return UNMATCHED + listed(untold, MAX_TOLD)
+
+    def with_unmatched(self, result: ToolMessage) -> ToolMessage:
+        """A write that asked because of abandoned ones tells the model of them, however it ends."""
+        if not (unmatched := self.journal.unmatched()):
+            return result
+        self.journal.tell(unmatched[:MAX_SHOWN])
+        result = {**result, "content": f"{result['content']}\n{UNMATCHED}{listed(unmatched)}"}
+        if any(entry.tainted for entry in unmatched):
+            result["untrusted"] = True
+        return result
 
     def charge(self, spend: Spend, steps: int) -> None:
         self.usage.add(spend, steps)
@@ -95,31 +171,75 @@ class State:
         turn = self.turn or Turn()
         return budget.left(turn, self.policy, self.allowance, shares)
 
-    def seen_in(self, run: str, now: float) -> None:
-        """A run id that the state did not start in means that history was rewound."""
-        if run != self.run:
-            self.run = run
-            self.ledger.lose_track(now)
-
     def totals(self) -> wire.UsageTotals:
         return cast(wire.UsageTotals, dict(vars(self.usage)))
 
-    def result(self, status: wire.Ending, answer: str) -> wire.Result:
-        unknown = list(self.ledger.unknown)
+    def result(self, answer: str) -> wire.Result:
         return {
-            "status": status,
+            "status": self.ending,
             "answer": answer,
             "usage": self.totals(),
-            "unknown_effects": unknown,
+            "unknown_effects": self.journal.unknown_effects(),
         }
 
-    def reopen(self, closed_run: str, now: float) -> None:
-        """Make the state of a closed run fit to go on from, however that run ended."""
-        self.seen_in(closed_run, now)
-        self.ledger.abandon(now)
-        self.turn, self.ended = None, False
+    def take_over(self, survey: Survey) -> None:
+        """Learn what happened on the branches that resets have abandoned."""
+        for message in survey.messages:
+            self.enqueue_or_ignore(message)
+        if survey.left_out:
+            self.ignore("message", f"{survey.left_out} from before the reset did not fit the queue")
+        self.drop([queued for queued in self.inbox if receipt_for(queued) in survey.dropped])
+        self.surveyed_until = max(self.surveyed_until, survey.until)
+        rewind = Rewind(self.turns + len(self.inbox), not survey.complete, survey.cancelled)
+        self.journal.take_over(survey.entries, rewind)
+
+    def closed(self) -> "State":
+        """A copy as the next execution must see it: what is under way here will never report."""
+        journal = deepcopy(self.journal)
+        state = replace(self, journal=journal, waits={}, remnant=copy(self.remnant))
+        journal.stop_all(self.turns)
+        requests = {entry.request for entry in journal.entries.values() if entry.request}
+        journal.abandon(requests, self.turns)
+        journal.release(requests, self.turns)
+        if self.remnant:
+            state.leave_format_1()
+            if self.remnant.lent:
+                journal.take_over([], Rewind(self.turns, unreadable=True))
+            state.remnant = None
+        return state
+
+    def leave_format_1(self) -> None:
+        """It knew only that there had been a reset, or that a sub-agent was lost."""
+        if self.remnant and self.remnant.reset_at is not None:
+            self.must_survey = True
+            self.remnant.reset_at = None
+            if self.remnant.replaying:
+                self.journal.take_over([], Rewind(self.turns + len(self.inbox), unreadable=True))
+
+    def continuing(self, earlier: "State") -> "State":
+        """Close the gap: the earlier state, with all that has come since."""
+        assert self.gap
+        earlier.execution, earlier.ended = self.execution, self.ended
+        earlier.must_survey |= self.must_survey
+        earlier.ignored = (earlier.ignored + self.ignored)[-REMEMBERED_IGNORED:]
+        if self.gap.cancelled:
+            earlier.drop(earlier.inbox)
+        unanswered = earlier.turn.since_turn if earlier.turn else earlier.turns + 1
+        for queued in self.inbox:  # A full queue must not keep a failed run from being reopened.
+            earlier.enqueue_or_ignore(Sent(queued.text, queued.id), sizes.INBOX + sizes.MESSAGE)
+        if earlier.gap:
+            earlier.gap.cancelled |= self.gap.cancelled
+            earlier.gap.is_retry &= self.gap.is_retry
+        elif not self.gap.is_retry:
+            earlier.turn = None
+            for queued in earlier.inbox:  # "Try again" overlaps the message that failed.
+                queued.since_turn = min(queued.since_turn, unanswered)
+        return earlier
 
 
-@cache
-def _adapter() -> TypeAdapter[State]:
-    return TypeAdapter(State)
+def receipt_for(message: Sent | Queued) -> str:
+    """Names a message: by its id, or else by its text."""
+    return digest(message.id, length=16) if message.id else digest("", message.text, length=16)
+
+
+_parse = Parser[State](State)

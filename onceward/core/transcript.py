@@ -28,6 +28,11 @@ class Transcript:
         if ref:
             self._refs[index] = ref
 
+    def retract(self) -> None:
+        """Take the last message back, before any activity has seen it."""
+        self.size -= size_of(self.messages.pop()) + 1
+        self._refs.pop(len(self.messages), None)
+
     def rewrite(self, messages: list[Message]) -> None:
         self.messages[:] = messages
         self.epoch += 1

@@ -7,7 +7,6 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 from typing_extensions import TypedDict
 
 from onceward.core import sizes
-from onceward.core.effects import UnknownEffect
 from onceward.core.errors import UsageError
 from onceward.core.text import Json, explain, parse_object, size_of
 
@@ -63,6 +62,14 @@ class Send(_Strict):
     id: Name | None = None
 
 
+class Reopen(_Strict):
+    """The input of an execution that goes on from a closed one."""
+
+    after: str
+    text: Text
+    id: Name
+
+
 Shape = TypeVar("Shape", bound=_Strict)
 
 
@@ -95,6 +102,12 @@ class UsageTotals(TypedDict):
     cost_usd: float | None
 
 
+class UnknownEffect(TypedDict):
+    tool: str
+    arguments: Json
+    idempotency_key: str
+
+
 class Pending(TypedDict):
     id: str
     tool: str
@@ -117,7 +130,7 @@ class Ignored(TypedDict):
 
 class Decision(TypedDict):
     id: str
-    verdict: Literal["approved", "rejected", "expired", "cancelled"]
+    verdict: Literal["approved", "rejected", "expired", "cancelled", "withdrawn"]
     by: NotRequired[str]
     reason: NotRequired[str]
     edit: NotRequired[str]  # A digest of the edited arguments.
@@ -147,7 +160,7 @@ class Status(TypedDict):
 
 
 class Relay(_Strict):
-    """From a sub-agent to its parent: a call began to wait, or stopped waiting."""
+    """From a sub-agent of format 1 to its parent: a call began to wait, or stopped waiting."""
 
     model_config = ConfigDict(strict=False)
 

@@ -23,7 +23,8 @@ def request(instructions: str, messages: list[Message], origin: str | None, stre
             call_id = next(calls)["id"]
             items.append({"type": "function_call_output", "call_id": call_id, "output": content})
             continue
-        calls = iter(message.get("calls", []))
+        made = message.get("calls", []) if message["role"] == "assistant" else []
+        calls = iter(made)
         ours = [
             {
                 "type": "function_call",
@@ -31,7 +32,7 @@ def request(instructions: str, messages: list[Message], origin: str | None, stre
                 "name": call["name"],
                 "arguments": call["arguments"],
             }
-            for call in message.get("calls", [])
+            for call in made
         ]
         if "extra" in message and message["origin"] == origin:
             # Each call goes back under the id and the valid arguments that we settled on.

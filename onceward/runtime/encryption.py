@@ -13,9 +13,8 @@ from temporalio.converter import (
     PayloadCodec,
 )
 
-from onceward.core.errors import OncewardError
+from onceward.core.names import ENCRYPTED
 
-ENCODING = b"binary/encrypted"
 KEY_ID = "encryption-key-id"
 NONCE_BYTES = 12
 
@@ -29,22 +28,21 @@ class Encryption(PayloadCodec):
 
     async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
         # The `temporal` CLI and the web UI send plain JSON.
-        return [self._open(p) if p.metadata.get("encoding") == ENCODING else p for p in payloads]
+        return [self._open(p) if p.metadata.get("encoding") == ENCRYPTED else p for p in payloads]
 
     def _seal(self, payload: Payload) -> Payload:
         key_id, cipher = next(iter(self._ciphers.items()))
         nonce = os.urandom(NONCE_BYTES)
         data = nonce + cipher.encrypt(nonce, payload.SerializeToString(), None)
-        return Payload(metadata={"encoding": ENCODING, KEY_ID: key_id}, data=data)
+        return Payload(metadata={"encoding": ENCRYPTED, KEY_ID: key_id}, data=data)
 
     def _open(self, payload: Payload) -> Payload:
         key_id, data = payload.metadata.get(KEY_ID, b""), payload.data
         try:
             plain = self._ciphers[key_id].decrypt(data[:NONCE_BYTES], data[NONCE_BYTES:], None)
         except (KeyError, InvalidTag):
-            raise OncewardError(
-                f"No key in ONCEWARD_ENCRYPTION_KEYS opens this data (key id {key_id.decode()})."
-            ) from None
+            # Whoever needs it refuses. Raising here would block a run on a failure's text.
+            return payload
         return Payload.FromString(plain)
 
 

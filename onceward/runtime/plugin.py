@@ -19,6 +19,7 @@ from temporalio.runtime import Runtime
 from temporalio.service import RPCError
 from temporalio.worker import Worker, WorkerConfig
 
+from onceward.activities import executions
 from onceward.activities.catalog import Catalog, with_subagents
 from onceward.activities.helpers import HelperActivities
 from onceward.activities.model import ModelActivities
@@ -61,6 +62,7 @@ class OncewardPlugin(SimplePlugin):
             workflows=[AgentWorkflow, RateLimiter],
             activities=[
                 *(model.ask, model.shrink, tools.run, tools.reconcile),
+                *(executions.survey, executions.predecessor),
                 *(
                     helpers.replan,
                     helpers.check_deadline,

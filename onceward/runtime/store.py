@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from temporalio.api.common.v1 import Payload
 from temporalio.converter import PayloadCodec
 
-from onceward.core.errors import UsageError
+from onceward.core import names
+from onceward.core.errors import RetryableError, UsageError
 from onceward.runtime import redaction
 
 if TYPE_CHECKING:
@@ -59,4 +60,6 @@ class Store:
         payload = Payload.FromString(bytes(await found.bytes_async()))
         if self._codec:
             [payload] = await self._codec.decode([payload])
+        if payload.metadata["encoding"] == names.ENCRYPTED:
+            raise RetryableError("No key in ONCEWARD_ENCRYPTION_KEYS opens this stored result.")
         return payload.data.decode()

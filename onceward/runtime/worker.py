@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -22,7 +22,11 @@ CACHED_RUNS = 1200  # About 170 KB each.
 
 @contextlib.asynccontextmanager
 async def serving(
-    client: Client, agents: Sequence[Agent], task_queue: str, cached_runs: int = CACHED_RUNS
+    client: Client,
+    agents: Sequence[Agent],
+    task_queue: str,
+    cached_runs: int = CACHED_RUNS,
+    on_ready: Callable[[], None] | None = None,
 ) -> AsyncIterator[asyncio.Task[None]]:
     """Polls until the block ends, then lets writes finish. The task ends if the worker fails."""
     plugin = OncewardPlugin(*agents)
@@ -42,6 +46,8 @@ async def serving(
     running, ready = asyncio.create_task(worker.run()), asyncio.create_task(plugin.ready.wait())
     try:
         await asyncio.wait([running, ready], return_when=asyncio.FIRST_COMPLETED)
+        if on_ready:  # Before any call has begun.
+            on_ready()
         while not (worker.is_running or running.done()):
             await asyncio.sleep(0.01)
         if not running.done():

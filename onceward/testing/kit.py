@@ -15,6 +15,7 @@ from temporalio.client import Client as TemporalClient
 from onceward.activities.catalog import with_subagents
 from onceward.agent import Agent, Subagent
 from onceward.client import Client, Result, Run
+from onceward.client.entries import ToolEntry
 from onceward.core import wire
 from onceward.core.text import Json, show
 from onceward.runtime.worker import serving
@@ -137,7 +138,7 @@ class Scenario:
         return self._model.requests if self._model else []
 
     @property
-    def calls(self) -> list[Json]:
+    def calls(self) -> list[ToolEntry]:
         """The tool calls so far, as audit entries."""
         return [entry for entry in self.kit.wait(self.run.audit()) if entry["type"] == "tool"]
 

@@ -16,7 +16,7 @@ from temporalio.common import RetryPolicy
 from onceward.core import names
 from onceward.core.durations import Duration, seconds
 from onceward.core.errors import UsageError
-from onceward.core.payloads import DEFAULT_TIMEOUT, DEFAULT_VERSION, Effect
+from onceward.core.plans import DEFAULT_TIMEOUT, DEFAULT_VERSION, Effect
 from onceward.core.text import Json
 from onceward.toolkit.signatures import FunctionSignature, SchemaSignature, Signature
 from onceward.toolkit.signatures import ToolContext as ToolContext

@@ -10,7 +10,7 @@ import httpx2
 
 from onceward.core.durations import seconds
 from onceward.core.errors import OncewardError, RetryableError, ToolError, UsageError
-from onceward.core.payloads import DEFAULT_TIMEOUT
+from onceward.core.plans import DEFAULT_TIMEOUT
 from onceward.core.text import Json
 from onceward.runtime import redaction
 from onceward.runtime.settings import require

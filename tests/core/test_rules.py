@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from onceward.core import approvals, rate, shrinking, sizes, text, urls
+from onceward.core import approvals, journal, rate, shrinking, sizes, state, text, urls
 from onceward.core.messages import observation, with_calls
 
 HOSTILE = "\x1b]0;x\x07\x9b2J\r\u202e\u200b\U000e0041`[a](http://b) <i> $(id)'\n"
@@ -41,8 +41,11 @@ def test_parse_object_refuses(bad):
 
 
 def test_what_is_carried_fits_a_payload():
-    counters_and_ids = 150_000
-    assert sizes.TRANSCRIPT + sizes.INBOX + 2 * sizes.UNKNOWN_EFFECTS + counters_and_ids < 2**21
+    marks = {f"{n:016x}": 99_999 for n in range(max(journal.MAX_COUNTERS, journal.MAX_MARKS))}
+    receipts = [("0" * 16, "0" * 36)] * state.REMEMBERED_MESSAGE_IDS
+    counters_and_ids = 3 * text.size_of(marks) + text.size_of(receipts) + 2 * sizes.CONTEXT
+    writes = 2 * sizes.UNKNOWN_EFFECTS + sizes.ABANDONED
+    assert sizes.TRANSCRIPT + sizes.INBOX + writes + counters_and_ids < 2**21
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -55,7 +58,8 @@ def test_no_minute_holds_more_calls_than_the_limit(seed):
         starts += [slot + chance.uniform(0, rate.MARGIN) for slot in booked]
     starts.sort()
     assert all(later - earlier >= 60 for earlier, later in zip(starts, starts[10:], strict=False))
-    assert rate.book(slots, 10, 10, slots[-1] + 63) == [slots[-1]] * 10
+    after_a_pause = slots[-1] + 63
+    assert rate.book(slots, 11, 10, after_a_pause) == [after_a_pause] * 10 + [after_a_pause + 62]
 
 
 def conversation(chance):

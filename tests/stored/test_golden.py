@@ -8,7 +8,9 @@ import copy
 import json
 import time
 import uuid
+from dataclasses import replace
 from datetime import timedelta
+from decimal import Decimal
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,8 +25,13 @@ from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 from onceward import Client
 from onceward.activities.planning import plan_call
 from onceward.client.history import Reader
-from onceward.core import approvals, effects, payloads
-from onceward.core.state import State
+from onceward.core import approvals, parsing, payloads, starts
+from onceward.core.entries import Attempted, Entry, Failed, Judged, Succeeded, Unclear, describing
+from onceward.core.journal import Journal, as_effect
+from onceward.core.messages import observation
+from onceward.core.plans import Write
+from onceward.core.records import dump
+from onceward.core.state import Gap, State
 from onceward.testing import Raw, ScriptedModel
 from tests.stored import samples
 from tests.support import eventually
@@ -36,29 +43,32 @@ HERE = Path(__file__).parent
 
 def plan_of(tool, given):
     plan = asyncio.run(plan_call(tool, given))
-    return {"shown": plan["arguments"], "fingerprint": plan["fingerprint"], "raw": plan.get("raw")}
+    return {"shown": plan.arguments, "fingerprint": plan.fingerprint, "raw": plan.raw}
 
 
 def keys_of(scope, calls):
     """The key of each call, given as a plan and the outcome that it then has."""
-    ledger, keys = effects.Ledger(scope), []
-    for plan, outcome in calls:
-        keys.append(ledger.key(plan))
-        ledger.begin(plan)
-        ledger.settle(outcome)
+    journal, keys = Journal(scope), []
+    for number, (plan, outcome) in enumerate(calls):
+        entry = Entry(id=str(number), agent="a", **describing(parsing.plan(plan)))
+        entry, _ = journal.advance(replace(entry, stage="cleared", paced=True), Judged(()), 1)
+        keys.append(entry.key)
+        ending = {"ok": Succeeded, "unknown": Unclear}.get(outcome, Failed)
+        event = Attempted(ending(observation(outcome, "")))
+        journal.advance(replace(entry, reconciles=False), event, 1)
     return keys
 
 
 def approval_id_of(run, serial, plan):
-    return approvals.approval_id(run, serial, plan)
+    return approvals.approval_id(run, serial, plan["fingerprint"])
 
 
 def model_key_of(request, activity_id):
-    return payloads.model_key(request, activity_id)
+    return payloads.model_key(parsing.model_request(request), activity_id)
 
 
 def loaded(saved):
-    return State.load(saved)
+    return State.load(saved, "conversation")
 
 
 def dumped(state):
@@ -66,12 +76,16 @@ def dumped(state):
 
 
 def reopened(state, closed_run, now):
-    state.reopen(closed_run, now)
-    return state
+    later = starts.empty(starts.Execution("conversation", "later", "later", None, False))
+    later.gap = Gap("later", closed_run)
+    return later.continuing(state.closed())
 
 
 def meaning_of(state, plans, message_ids):
-    ledger, turn = state.ledger, state.turn
+    journal, turn = state.journal, state.turn
+    plans = {name: parsing.plan(plan) for name, plan in plans.items()}
+    # Format 1 had every `once` write ask after a reset. Now the run first reads what was done.
+    was_reset = state.must_survey or (state.remnant and state.remnant.reset_at is not None)
     return {
         "caller": state.caller,
         "chat": state.chat,
@@ -84,20 +98,26 @@ def meaning_of(state, plans, message_ids):
         "ignored": [item["signal"] for item in state.ignored],
         "usage": state.totals(),
         "turn": turn and {"message_id": turn.message_id, "steps": turn.steps},
-        "max_steps": state.policy and state.policy["max_steps"],
+        "max_steps": state.policy and state.policy.max_steps,
         "depth": state.depth,
         "read_only": state.read_only,
         "tokens_left": state.left().tokens,
-        "untrusted": ledger.untrusted,
-        "unknown": ledger.unknown,
-        "writing": ledger.in_flight and ledger.in_flight["effect"],
-        "next_key": {name: ledger.key(plan) for name, plan in plans.items()},
+        "untrusted": state.untrusted,
+        "unknown": journal.unknown_effects(),
+        "writing": journal.in_flight() and as_effect(journal.in_flight()),
+        "next_key": {name: journal.key(plan.fingerprint) for name, plan in plans.items()},
         "may_duplicate": [
-            name
-            for name, plan in plans.items()
-            if "may duplicate" in effects.approval_reason(plan, ledger, False)
+            name for name, plan in plans.items() if is_warned_of(journal, plan, was_reset)
         ],
     }
+
+
+def is_warned_of(journal, plan, was_reset):
+    if not isinstance(plan, Write):
+        return False
+    kinds = {risk.kind for risk in journal.risks(plan, since_turn=1)}
+    is_blind = (was_reset or "unreadable" in kinds) and not (plan.idempotent or plan.reconciles)
+    return bool(is_blind or "unknown" in kinds or (plan.approval and "repeat" in kinds))
 
 
 async def events_of(history):
@@ -106,9 +126,22 @@ async def events_of(history):
     return [told for event in history.events for told in await reader.feed(event)], reader.entries
 
 
-def as_released(activity, reply):
-    """An activity's reply, in the release's shape. It may have more fields."""
-    return reply
+def migrated(activity, reply):
+    """What the workflow makes of a reply of either format, less what differs from run to run."""
+    parse = {"onceward.model": parsing.model_reply, "onceward.validate": parsing.plan}.get(activity)
+    if activity == "onceward.reconcile" or not activity.startswith("onceward."):
+        parse = parsing.tool_reply
+    if not parse:
+        return reply
+    data = json.loads(json.dumps(dump(parse(reply))))
+    data.pop("ref", None)
+    data.get("policy", {}).pop("indexed", None)
+    outcome = data.get("outcome", {})
+    for changing in ("remaining", "code", "may_run"):
+        outcome.pop(changing, None)
+    if outcome.get("result", {}).get("outcome", "ok") != "ok":
+        del outcome["result"]["content"]  # The wording of an error is no stored format.
+    return data
 
 
 @workflow.defn(sandboxed=False)
@@ -137,7 +170,7 @@ class OldWorkflow:
         return self.transcript[start:end]
 
     @workflow.signal(name="onceward.claim")
-    def claim(self, activity_id: str) -> None: ...
+    def claim(self, claim: dict) -> None: ...
 
     @workflow.signal
     def approve(self, decision: dict) -> None: ...
@@ -155,8 +188,12 @@ def each(cases):
 
 
 def same_json(a, b):
-    """Stricter than ==, for which 1, 1.0 and true are one value."""
-    return json.dumps(a, sort_keys=True) == json.dumps(b, sort_keys=True)
+    """Stricter than ==, for which 1 and true are one value. In JSON, 1 and 1.0 are."""
+    a, b = (
+        json.loads(json.dumps(value), parse_int=Decimal, parse_float=Decimal) for value in (a, b)
+    )
+    a, b = (json.dumps(v, sort_keys=True, default=lambda n: [str(n.normalize())]) for v in (a, b))
+    return a == b
 
 
 def part_of(now, then):
@@ -245,16 +282,11 @@ def test_an_activity_that_the_release_scheduled_runs_as_before(onceward, case):
 
     outcome = onceward.wait(schedule())
     if "reply" in outcome:
-        outcome["reply"] = as_released(case["activity"], outcome["reply"])
+        for side in (outcome, expected):
+            side["reply"] = migrated(case["activity"], side["reply"])
     if case["activity"] == "onceward.reserve":  # The slots are times.
         assert len(outcome["reply"]) == len(expected["reply"])
         return
-    if isinstance(reply := expected.get("reply"), dict):
-        for changing in ("ref", "run", "remaining"):
-            reply.pop(changing, None)
-        reply.get("policy", {}).pop("indexed", None)
-        if reply.get("message", {}).get("outcome", "ok") != "ok":
-            del reply["message"]["content"]  # The wording of an error is no stored format.
     assert part_of(outcome, expected) == expected
     sent = [request["waiting"]] if case["activity"] == "onceward.notify" else []
     assert part_of(notified, sent) == sent

@@ -134,8 +134,8 @@ async def reconciled_in_flight(s):
 @story
 async def reconciled_in_flight_and_lost(s):
     await kill_during(s, "brief_ticket", "never lands")
-    await s.finish()
-    assert s.landed() == {"a": "new"}
+    await s.finish(unknown=["a"])  # The release did not record where the attempt ran.
+    assert s.landed() == {}
 
 
 @story
@@ -372,9 +372,9 @@ async def reset_before(s, task):
     [pending] = await s.pending()
     assert pending["id"] == before["id"] and "may duplicate" in pending["reason"]
     async with s.approver(careful=True):
-        await s.finish(unknown=["mail"])
+        await s.finish()
     assert_each_effect_once(s)
-    assert s.landed()["pay"] == "old new"
+    assert s.landed()["pay"] == "old"
 
 
 # The first task, the one that starts each write, one in mid-write, and the last.
@@ -385,7 +385,7 @@ async def reset_after(s, task):
     await s.upgrade()
     await s.reset(task)
     async with s.approver(careful=True):
-        await s.finish(unknown=["mail"] if task in (0, 1) else None)
+        await s.finish()
     assert_each_effect_once(s)
 
 
@@ -412,7 +412,7 @@ async def reset_after_reopening(s, task):
     await s.upgrade()
     await s.reset(task)
     async with s.approver(careful=True):
-        await s.finish(unknown=["mail"])
+        await s.finish()
     assert_each_effect_once(s)
 
 

@@ -263,13 +263,13 @@ def test_every_function_gets_the_whole_of_an_iterator(hint, given, shown, find):
     seen = []
     act = taking(hint, approval=lambda args: seen.append(list(find(args.x))), reconcile=lambda x: x)
     plan = asyncio.run(plan_call(act, {"x": given}))
-    arguments = act.signature.validate(plan.get("raw", plan["arguments"]))
+    arguments = act.signature.validate(plan.raw or plan.arguments)
     for function in (act.handler, act.reconcile):
         items = find(asyncio.run(act.invoke(function, ToolContext(), arguments.value)))
         assert isinstance(items, Generator if "Generator" in str(hint) else list)
         seen.append(list(items))
-    assert plan["arguments"] == {"x": shown} and seen == [[1, 2]] * 3
-    assert fingerprint(act, arguments) == plan["fingerprint"]
+    assert plan.arguments == {"x": shown} and seen == [[1, 2]] * 3
+    assert fingerprint(act, arguments) == plan.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -368,6 +368,6 @@ def test_a_read_that_may_ask_is_refused_too(options):
 def test_a_read_that_never_asks_takes_any_type(hint):
     act = taking(hint, effect="read")
     plan, other = (asyncio.run(plan_call(act, {"x": text})) for text in ("abc", "abd"))
-    arguments = act.signature.validate(plan["raw"])
+    arguments = act.signature.validate(plan.raw)
     assert arguments.value.x.text == "abc"
-    assert fingerprint(act, arguments) == plan["fingerprint"] != other["fingerprint"]
+    assert fingerprint(act, arguments) == plan.fingerprint != other.fingerprint

@@ -1,0 +1,84 @@
+"""The activities that look at a conversation's other executions."""
+
+import contextlib
+from typing import Any
+
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.exceptions import ApplicationError
+
+from onceward.activities.branches import Branches, sent_in
+from onceward.activities.heartbeat import Heartbeat
+from onceward.client import lineage, rpc
+from onceward.core import names, starts
+from onceward.core.errors import UsageError
+from onceward.core.payloads import Predecessor
+from onceward.core.records import dump
+from onceward.core.starts import Execution
+from onceward.core.state import Gap
+from onceward.core.text import Json
+
+
+@activity.defn(name=names.SURVEY)
+async def survey(request: Any) -> Any:
+    client, workflow_id, current = await _this_execution()
+    with Heartbeat():
+        branches = Branches(client, workflow_id, request["scope"], request["since"])
+        return dump(await branches.survey(current))
+
+
+@activity.defn(name=names.PREDECESSOR)
+async def predecessor(request: Any) -> Any:
+    """The state passes through as JSON: only the workflow knows whether it can read it."""
+    client, workflow_id, current = await _this_execution()
+    gap = Gap(**request)
+    with Heartbeat():
+        try:
+            execution, certain = await _latest_before(client, workflow_id, current, gap)
+            state = await _final_state(client, workflow_id, execution)
+        except rpc.NoRun:
+            message = "Temporal no longer keeps the history that this run was to go on from."
+            raise ApplicationError(message, type="NoPredecessor", non_retryable=True) from None
+    return dump(Predecessor(execution, state, certain))
+
+
+async def _this_execution() -> tuple[Client, str, str]:
+    client, info = activity.client(), activity.info()
+    workflow_id, current = info.workflow_id or "", info.workflow_run_id or ""
+    if (await client.get_workflow_handle(workflow_id).describe()).run_id != current:
+        raise ApplicationError("The run has moved on since this attempt began.", type="MovedOn")
+    return client, workflow_id, current
+
+
+async def _latest_before(
+    client: Client, workflow_id: str, current: str, gap: Gap
+) -> tuple[str, bool]:
+    if gap.is_certain:
+        return gap.known, True
+    listed, complete = await lineage.listing(client, workflow_id, current)
+    if not {gap.known, gap.before} <= listed.keys():
+        return gap.known, False
+    earlier = [e for e in listed.values() if e.start_time < listed[gap.before].start_time]
+    return max([listed[gap.known], *earlier], key=lambda e: e.start_time).run_id, complete
+
+
+async def _final_state(client: Client, workflow_id: str, execution: str) -> Json:
+    handle = client.get_workflow_handle(workflow_id, run_id=execution)
+    signals = []
+    with rpc.about(workflow_id):
+        async for event in handle.fetch_history_events(page_size=10):
+            if event.HasField("workflow_task_completed_event_attributes"):
+                state: Json = await handle.query(names.STATE_QUERY)
+                return state
+            signals.append(await sent_in(client, event))
+    # No worker ever took it, so it cannot be queried.
+    start = await lineage.beginning(client, workflow_id, execution)
+    started, previous = start.started, start.started.continued_execution_run_id or None
+    original, is_retry = started.original_execution_run_id, started.attempt > 1
+    facts = Execution(workflow_id, original, original, previous, is_retry)
+    fresh = starts.empty(facts)
+    with contextlib.suppress(UsageError):
+        fresh = starts.initial_state(start.given, facts)
+    for message in filter(None, signals):
+        fresh.enqueue_or_ignore(message)
+    return fresh.closed().dump()

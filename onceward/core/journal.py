@@ -1,0 +1,315 @@
+"""The journal: the one record of a conversation's writes, its sub-agents' included.
+
+It keeps an entry whole while that is under way, unknown or abandoned, or while a sub-agent that
+may yet be lost has asked for it. Any other shrinks to a counter, which keys need, and a mark.
+"""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from onceward.core import sizes
+from onceward.core.entries import (
+    IN_FLIGHT,
+    NOT_STARTED,
+    Action,
+    Entry,
+    Event,
+    Judged,
+    Recorded,
+    Report,
+    Stopped,
+    Suspected,
+    shortened,
+)
+from onceward.core.messages import ToolMessage, observation
+from onceward.core.plans import Write
+from onceward.core.records import dump
+from onceward.core.risks import Risk
+from onceward.core.text import clip, digest, head, show, size_of
+from onceward.core.transitions import advance
+from onceward.core.wire import UnknownEffect
+
+T = TypeVar("T")
+
+MAX_COUNTERS = 2000
+MAX_MARKS = 2000
+MAX_SHOWN = 5
+CANCELLED = observation("cancelled", "Not run: the run was cancelled.")
+
+
+@dataclass
+class Rewind:
+    """The time from a reset, or the loss of a sub-agent, until its messages are answered."""
+
+    until_turn: int
+    unreadable: bool = False
+    cancelled: bool = False
+
+
+@dataclass
+class Journal:
+    scope: str  # Makes its keys differ from those of every other conversation.
+    entries: dict[str, Entry] = field(default_factory=dict)
+    # By fingerprint.
+    counts: dict[str, int] = field(default_factory=dict)  # Calls whose outcome is known.
+    open_keys: dict[str, str] = field(default_factory=dict)
+    done_in: dict[str, int] = field(default_factory=dict)  # The turn of the last that was done.
+    never_matched: dict[str, int] = field(default_factory=dict)  # The rewind that left it.
+    generation: int = 0
+    rewinds: int = 0
+    rewind: Rewind | None = None
+
+    def key(self, fingerprint: str) -> str:
+        """The same until an identical call has ended with a known outcome."""
+        return self.open_keys.get(fingerprint) or self._fresh_key(fingerprint)
+
+    def _fresh_key(self, fingerprint: str) -> str:
+        return digest(self.scope, self.generation, fingerprint, self.counts.get(fingerprint, 0))
+
+    def unknown_effects(self) -> list[UnknownEffect]:
+        return [as_effect(entry) for entry in self._where("unknown")]
+
+    def in_flight(self) -> Entry | None:
+        return next((e for e in self.entries.values() if e.stage in IN_FLIGHT), None)
+
+    def is_full(self) -> bool:
+        """An unknown effect is never forgotten, so past a limit writes are refused instead."""
+        return size_of(self.unknown_effects()) > sizes.UNKNOWN_EFFECTS
+
+    def _where(self, *stages: str, abandoned: bool = False) -> list[Entry]:
+        entries = self.entries.values()
+        return [e for e in entries if e.stage in stages and (e.abandoned or not abandoned)]
+
+    def unmatched(self) -> list[Entry]:
+        """What happened, or may have, where the model no longer sees it."""
+        return self._where("done", "unknown", abandoned=True) if self.rewind else []
+
+    # Judging a write.
+
+    def recorded(self, fingerprint: str) -> Recorded | None:
+        for twin in self.unmatched():
+            if twin.fingerprint == fingerprint and twin.stage == "done" and twin.result:
+                return Recorded(twin.id, twin.key, twin.result)
+        return None
+
+    def judge(self, entry: Entry, plan: Write, own: list[Risk], since_turn: int) -> Event:
+        if recorded := self.recorded(plan.fingerprint):
+            return recorded
+        if plan.reconciles and not entry.suspicion and (twin := self._unknown_twin(entry)):
+            return Suspected(twin.settles_at, twin.workers)
+        return Judged((*own, *self.risks(plan, since_turn)))
+
+    def risks(self, plan: Write, since_turn: int) -> list[Risk]:
+        """How the write may duplicate another. Turns from `since_turn` on are one request."""
+        fingerprint, risks = plan.fingerprint, []
+        if plan.idempotent and fingerprint in self.open_keys:  # The service will deduplicate.
+            return []
+        if unknown := [entry for entry in self._where("unknown") if entry.tool == plan.tool]:
+            risks.append(Risk("unknown", unknown[-1].id))
+        if fingerprint in self.never_matched:
+            risks.append(Risk("repeat", self.key(fingerprint)))
+        elif fingerprint in self.done_in and not plan.repeatable:
+            recent = self.done_in[fingerprint] >= since_turn
+            risks.append(Risk("repeat", self.key(fingerprint), asks=recent))
+        if self.rewind:
+            about = str(self.rewinds)
+            if unmatched := sorted(self.unmatched(), key=lambda entry: entry.tool != plan.tool):
+                risks.append(Risk("unmatched", about, listed(unmatched)))
+            refusals = self._where("not_run", abandoned=True)
+            if refused := [entry for entry in refusals if entry.tool == plan.tool]:
+                risks.append(Risk("refused", about, listed(refused)))
+            if self.rewind.cancelled:
+                risks.append(Risk("cancelled", about))
+            if self.rewind.unreadable:
+                risks.append(Risk("unreadable", about))
+        return risks
+
+    def _unknown_twin(self, entry: Entry) -> Entry | None:
+        twins = (twin for twin in self.unmatched() if twin.fingerprint == entry.fingerprint)
+        return next((twin for twin in twins if twin.stage == "unknown"), None)
+
+    # Recording what happens to it.
+
+    def advance(self, entry: Entry, event: Event, turn: int) -> tuple[Entry, Action]:
+        fingerprint, stage_before = entry.fingerprint, entry.stage
+        if stage_before in NOT_STARTED:
+            blind = bool(self.rewind and self.rewind.unreadable)
+            doubt = entry.effect == "idempotent" and (fingerprint in self.open_keys or blind)
+            entry = replace(entry, key=self.key(fingerprint), doubt=doubt)
+        entry, action = advance(entry, event)
+        self.entries[entry.id] = entry
+        if twin := self._unknown_twin(entry):
+            if stage_before == "looking" and (
+                entry.stage == "done" or entry.suspicion == "refuted"
+            ):
+                del self.entries[twin.id]
+            elif entry.stage == "started":  # It takes the twin's place, and its key.
+                self.entries[twin.id] = replace(twin, abandoned=False)
+        if isinstance(event, Recorded):
+            del self.entries[event.twin]
+        elif isinstance(action, Report):
+            self._settle(entry, action.result)
+        if isinstance(action, Report):
+            self._retire(entry, turn)
+        return entry, action
+
+    def _settle(self, entry: Entry, result: ToolMessage) -> None:
+        fingerprint, outcome = entry.fingerprint, result["outcome"]
+        others = [e for e in self.entries.values() if e.key == entry.key and e.id != entry.id]
+        # Calls of an idempotent tool under one key are one effect.
+        earlier = [e for e in others if e.stage == "unknown" and entry.effect == "idempotent"]
+        if entry.stage == "unknown":
+            self.open_keys[fingerprint] = entry.key
+            if earlier or (entry.suspicion == "open" and others):
+                del self.entries[entry.id]
+        elif outcome == "ok" or (outcome == "error" and not earlier):
+            found_again = [e for e in others if e.stage == "done" and e.abandoned]
+            for same in earlier + found_again:
+                del self.entries[same.id]
+            self.open_keys.pop(fingerprint, None)
+            self._count(fingerprint)
+
+    def _count(self, fingerprint: str) -> None:
+        self.counts[fingerprint] = self.counts.get(fingerprint, 0) + 1
+        if len(self.counts) > MAX_COUNTERS:
+            # Forgetting a counter would reuse a key. A new generation changes them all.
+            self.generation += 1
+            self.counts = {}
+
+    def _retire(self, entry: Entry, turn: int) -> None:
+        if entry.stage == "done":
+            _remember(self.done_in, entry.fingerprint, turn)
+        if entry.stage == "unknown" and entry.id in self.entries:
+            self.entries[entry.id] = replace(entry, arguments=shortened(entry.arguments))
+        elif not (entry.request and _matters(entry)):
+            self.entries.pop(entry.id, None)
+
+    def stop_all(self, turn: int) -> None:
+        """The execution has closed, so nothing that is under way in it will report."""
+        for entry in self._where(*NOT_STARTED):
+            del self.entries[entry.id]
+        for entry in self._where(*IN_FLIGHT):
+            self.advance(entry, Stopped(CANCELLED), turn)
+
+    # Rewinds.
+
+    def take_over(self, entries: Iterable[Entry], rewind: Rewind) -> None:
+        """Learn what happened on the branches that a reset abandoned."""
+        entries = list(entries)
+        spent = {entry.key for entry in entries if entry.stage in ("done", "failed")}
+        for entry in entries:
+            while self._fresh_key(entry.fingerprint) in spent:
+                self._count(entry.fingerprint)
+            is_known = entry.effect == "idempotent" and entry.key in spent
+            if entry.stage == "unknown" and is_known:
+                continue
+            if entry.stage == "unknown" and entry.key not in spent:
+                self.open_keys[entry.fingerprint] = entry.key
+            elif self.open_keys.get(entry.fingerprint) in spent:
+                del self.open_keys[entry.fingerprint]
+            if _matters(entry):
+                self.entries[entry.id] = replace(entry, abandoned=True)
+        self._begin(rewind)
+
+    def abandon(self, requests: Collection[str], until_turn: int) -> list[Entry]:
+        """No sub-agent remembers what came of these requests."""
+        lost = [e for e in self.entries.values() if e.request in requests and not e.abandoned]
+        for entry in lost:
+            self.entries[entry.id] = replace(entry, abandoned=True)
+        if lost:
+            self._begin(Rewind(until_turn))
+        return lost
+
+    def adopt(self, requests: Collection[str], turn: int) -> None:
+        """A sub-agent that outlived a reset has had the results of these requests."""
+        for entry in [e for e in self.entries.values() if e.request in requests and e.abandoned]:
+            self.entries[entry.id] = entry = replace(entry, abandoned=False)
+            self._retire(entry, turn)
+
+    def release(self, requests: Collection[str], turn: int) -> None:
+        """The sub-agent that made these requests has ended, and can no longer be lost."""
+        for entry in [e for e in self.entries.values() if e.request in requests]:
+            self.entries[entry.id] = entry = replace(entry, request=None)
+            if not entry.abandoned:
+                self._retire(entry, turn)
+
+    def _begin(self, rewind: Rewind) -> None:
+        if earlier := self.rewind:
+            rewind.until_turn = max(rewind.until_turn, earlier.until_turn)
+            rewind.unreadable |= earlier.unreadable
+            rewind.cancelled |= earlier.cancelled
+        self.rewind, self.rewinds = rewind, self.rewinds + 1
+        abandoned = [entry for entry in self.entries.values() if entry.abandoned]
+        kept = {entry.id: entry for entry in fitted(abandoned)}
+        for entry in abandoned:
+            if entry.id in kept:
+                self.entries[entry.id] = kept[entry.id]
+            else:
+                rewind.unreadable = True
+                self._leave_unmatched(entry)
+
+    def tell(self, entries: Iterable[Entry]) -> None:
+        """The model is being told of these."""
+        for entry in entries:
+            if entry.id in self.entries:
+                self.entries[entry.id] = replace(self.entries[entry.id], told=True)
+
+    def end_rewind(self) -> None:
+        for entry in [entry for entry in self.entries.values() if entry.abandoned]:
+            self._leave_unmatched(entry)
+        self.rewind = None
+
+    def _leave_unmatched(self, entry: Entry) -> None:
+        if entry.stage == "done":
+            _remember(self.never_matched, entry.fingerprint, self.rewinds)
+        if entry.stage == "unknown":
+            self.entries[entry.id] = replace(entry, abandoned=False)
+        else:
+            del self.entries[entry.id]
+
+
+def _matters(entry: Entry) -> bool:
+    """Whether the entry would have to be taken into account if it were abandoned."""
+    outcome = entry.result["outcome"] if entry.result else None
+    return outcome in ("ok", "unknown", "rejected", "expired", "cancelled")
+
+
+def _remember(marks: dict[str, T], fingerprint: str, value: T) -> None:
+    marks.pop(fingerprint, None)
+    marks[fingerprint] = value
+    if len(marks) > MAX_MARKS:
+        del marks[next(iter(marks))]
+
+
+def fitted(entries: list[Entry]) -> list[Entry]:
+    """As many as a saved state has space for. Before any is left out, long results are cut."""
+    entries = [replace(entry, arguments=shortened(entry.arguments, 4000)) for entry in entries]
+    if size_of(dump(tuple(entries))) <= sizes.ABANDONED:
+        return entries
+    kept, space = [], sizes.ABANDONED
+    longest = max(100, sizes.ABANDONED // 4 // len(entries))
+    for entry in sorted(entries, key=lambda entry: entry.stage != "unknown"):
+        if (result := entry.result) and size_of(result["content"]) > longest:
+            result = {**result, "content": f"{head(result['content'], longest)} [cut off]"}
+        entry = replace(entry, result=result, arguments=shortened(entry.arguments, longest))
+        if (space := space - size_of(dump(entry))) < 0:
+            break
+        kept.append(entry)
+    return kept
+
+
+def as_effect(entry: Entry) -> UnknownEffect:
+    return {"tool": entry.tool, "arguments": entry.arguments, "idempotency_key": entry.key}
+
+
+def listed(entries: list[Entry], limit: int = MAX_SHOWN) -> str:
+    """The calls and how they ended, without their results, which may be untrusted."""
+    calls = []
+    for entry in entries[:limit]:
+        outcome = entry.result["outcome"] if entry.result else entry.stage
+        ending = {"ok": "done", "unknown": "outcome unknown"}.get(outcome, outcome)
+        calls.append(f"{entry.tool} {clip(show(entry.arguments), 300)} ({ending})")
+    if len(entries) > limit:
+        calls.append(f"and {len(entries) - limit} more, which the audit lists")
+    return "; ".join(calls)
