@@ -48,11 +48,9 @@ class Branches:
         unread = {_identity(start.event): start for start in line}
         await self._read_own(unread.pop(_identity(line[-1].event)))
         done = {start.execution for start in line}
-        done |= {
-            run
-            for run, e in listed.items()
-            if e.close_time and e.close_time.timestamp() <= self._since
-        }
+        horizon = max(self._since, seconds_of(line[0].event))
+        closed = {run: found.close_time for run, found in listed.items() if found.close_time}
+        done |= {run for run, time in closed.items() if time.timestamp() <= horizon}
         self._linked += listed
         for execution in self._linked:  # It grows as links are found.
             if execution in done:

@@ -55,7 +55,9 @@ async def _latest_before(
 ) -> tuple[str, bool]:
     if gap.is_certain:
         return gap.known, True
-    listed, complete = await lineage.listing(client, workflow_id, current)
+    with rpc.about(workflow_id):
+        known = await client.get_workflow_handle(workflow_id, run_id=gap.known).describe()
+    listed, complete = await lineage.listing(client, workflow_id, current, known.start_time)
     if not {gap.known, gap.before} <= listed.keys():
         return gap.known, False
     earlier = [e for e in listed.values() if e.start_time < listed[gap.before].start_time]

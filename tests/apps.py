@@ -46,6 +46,7 @@ agent = Agent(
         delivering("mail", approval=False),
         delivering("gated_mail"),
         delivering("ticket", approval=False, reconcile=find),
+        delivering("slow_ticket", approval=False, reconcile=lambda item: None),
         delivering("pay", effect="idempotent", approval=False),
         delivering("gated_pay", effect="idempotent"),
     ],

@@ -14,12 +14,11 @@ from pathlib import Path
 
 import pytest
 from aiohttp import web
-from temporalio.api.common.v1 import WorkflowExecution
-from temporalio.api.workflowservice.v1 import ResetWorkflowExecutionRequest
 from temporalio.common import RetryPolicy
 
 from onceward.client import Client
 from onceward.testing import Scenario, ScriptedModel
+from onceward.testing.resets import reset
 
 ROOT = Path(__file__).resolve().parent.parent
 QUICK = RetryPolicy(initial_interval=timedelta(milliseconds=20), maximum_attempts=3)
@@ -63,24 +62,6 @@ def signal(scenario, name, *values):
 
 def history(scenario):
     return scenario.kit.wait(handle(scenario).fetch_history())
-
-
-async def reset(temporal, workflow_id, choose, run_id=None, **options):
-    """Reset to the finished workflow task that `choose` picks from the list of them."""
-    run = temporal.get_workflow_handle(workflow_id)
-    run_id = run_id or (await run.describe()).run_id
-    events = (await temporal.get_workflow_handle(workflow_id, run_id=run_id).fetch_history()).events
-    tasks = [e.event_id for e in events if e.HasField("workflow_task_completed_event_attributes")]
-    await temporal.workflow_service.reset_workflow_execution(
-        ResetWorkflowExecutionRequest(
-            namespace=temporal.namespace,
-            workflow_execution=WorkflowExecution(workflow_id=workflow_id, run_id=run_id),
-            workflow_task_finish_event_id=choose(tasks),
-            request_id=str(uuid.uuid4()),
-            reason="test",
-            **options,
-        )
-    )
 
 
 def reset_scenario(scenario, task, run_id=None, **options):

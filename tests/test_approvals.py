@@ -1,23 +1,25 @@
 import asyncio
+import contextlib
 import json
 import time
 import uuid
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from typing import Annotated
+from uuid import UUID
 
 import pytest
 from aiohttp import web
-from pydantic import AfterValidator, SecretStr
+from pydantic import AfterValidator, Field, SecretStr
 from temporalio.api.common.v1 import Payload
 from temporalio.common import RawValue
 
-from onceward import Agent, Client, Limits, OncewardError, tool, webhook
+from onceward import Agent, Client, Limits, OncewardError, RunCancelled, tool, webhook
 from onceward.client import inbox
 from onceward.runtime import plugin
 from onceward.runtime.worker import serving
 from onceward.testing import ScriptedModel, call
-from tests.support import Site, eventually, history, observations, outcomes, signal
+from tests.support import Site, eventually, handle, history, observations, outcomes, signal
 
 
 @pytest.fixture
@@ -157,6 +159,38 @@ def test_validators_apply_once_and_secrets_reach_the_tool(onceward):
     assert seen == [(300, "9271")]
 
 
+def test_an_edit_that_validation_changes_is_shown_again(onceward):
+    seen = []
+
+    @tool
+    def pay(cents: Annotated[int, AfterValidator(lambda n: n * 100)]) -> None:
+        seen.append(cents)
+
+    run = onceward.start(Agent("a", tools=[pay]), "Go.", [call("pay", cents=3), "Done."])
+    run.approve(arguments={"cents": 200})
+    again = run.approve()
+    assert again["arguments"] == {"cents": 20_000} and "validation changed" in again["reason"]
+    run.result()
+    assert seen == [20_000]
+
+
+def test_defaults_that_do_not_validate_back_still_run(onceward):
+    seen = []
+
+    @tool
+    def pay(
+        cents: int,
+        pin: SecretStr = SecretStr("1234"),  # noqa: B008
+        reference: UUID = Field(default_factory=uuid.uuid4),  # noqa: B008
+    ) -> None:
+        seen.append((pin.get_secret_value(), str(reference)))
+
+    run = onceward.start(Agent("a", tools=[pay]), "Go.", [call("pay", cents=3), "Done."])
+    shown = run.approve()["arguments"]
+    run.result()
+    assert seen == [("1234", shown["reference"])]
+
+
 def test_waiting_runs_can_be_filtered_by_a_search_attribute(onceward, agent):
     run = onceward.start(agent, "Go.", [refund(500), "Done."])
     query = f"OncewardApprovals IS NOT NULL AND WorkflowId = '{run.run.id}'"
@@ -235,5 +269,19 @@ def test_hundreds_of_large_calls_can_wait_at_once(onceward, agent):
     calls = [refund(500, "\u8a9e" * 30_000), *(refund(500, str(n)) for n in range(300))]
     agent = Agent("a", tools=agent.tools, notify=lambda call: None)
     run = onceward.start(agent, "Go.", [calls, "Done."], context={"padding": "x" * 15_000})
-    run.until(lambda status: len(status["pending"]) == 301)
-    assert onceward.wait(run.run.cancel())["pending"] == []
+
+    async def count(kind):
+        """From the history: a query gives up on a worker that is busy for ten seconds."""
+        async with contextlib.aclosing(run.run.events()) as events:
+            seen = []
+            while len(seen) < len(calls):
+                event = await anext(events)
+                seen += [event.data] if event.kind == kind else []
+            return seen
+
+    waiting = onceward.wait(count("approval"), 200)
+    onceward.wait(handle(run).cancel())
+    decided = onceward.wait(count("decision"), 200)
+    assert {(d["id"], d["verdict"]) for d in decided} == {(c["id"], "cancelled") for c in waiting}
+    with pytest.raises(RunCancelled):
+        onceward.wait(run.run.result())

@@ -150,6 +150,15 @@ def test_cancel_shows_what_happened(processes, serve):
     assert re.search(r"was cancelled.*sent.*ok: delivered.*held.*cancelled", shown, re.DOTALL)
 
 
+def test_a_start_that_is_sent_again_says_so(processes, serve, ledger):
+    serve([call("mail", item="a"), "Sent."])
+    name = ["--id", processes.task_queue]
+    first, again, other = (processes.cli("run", text, *name) for text in ("Go.", "Go.", "No."))
+    assert first.stdout == again.stdout == "Sent.\n" and len(ledger.deliveries) == 1
+    assert "not started again" in again.stderr and "not started again" not in first.stderr
+    assert other.returncode == 1 and "`send`" in other.stderr
+
+
 def test_exit_codes(processes, serve):
     replies = {"fine": "Yes.", "no": chat(refusal="No."), "broken": error(404, "no such model")}
     serve(lambda request: replies[request["messages"][0]["content"]])

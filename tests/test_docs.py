@@ -58,7 +58,7 @@ def test_the_client_samples(onceward, monkeypatch):
 def test_the_testing_page_passes_in_a_user_s_project(processes):
     (processes.folder / "test_mine.py").write_text(samples("docs/testing.md")[0])
     done = processes.run(sys.executable, "-m", "pytest", "-q")
-    assert "3 passed" in done.stdout, done.stdout
+    assert "4 passed" in done.stdout, done.stdout
 
 
 def test_the_reference_lists_every_command_and_setting():

@@ -1,6 +1,7 @@
 """The rules about side effects, on a real server. Each test names the rule that it holds up."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import threading
@@ -11,6 +12,7 @@ import pytest
 from temporalio import activity
 from temporalio.api.common.v1 import WorkflowExecution
 from temporalio.api.workflowservice import v1 as service
+from temporalio.common import RetryPolicy
 from temporalio.worker import Worker
 
 from onceward import Agent, OncewardPlugin, RetryableError, ToolContext, ToolError, tool
@@ -21,6 +23,7 @@ from onceward.testing import Scenario, ScriptedModel, call
 from tests.support import QUICK, eventually, handle, history, observations, outcomes
 
 SEND = call("send", to="a")
+ONE_TRY = RetryPolicy(maximum_attempts=1)
 
 
 def sender(*behaviours, **options):
@@ -251,6 +254,43 @@ def test_a_thread_that_is_still_running_is_not_run_again(onceward, offload):
     result = onceward.start(Agent("a", tools=[send]), "Go.", [SEND, "Done."]).result()
     release.set()
     assert len(result.unknown_effects) == len(began) == 1
+
+
+@pytest.mark.parametrize("effect", ["once", "idempotent"])
+def test_nor_is_it_when_the_report_is_lost(onceward, monkeypatch, effect):
+    release, began, write = threading.Event(), [], Attempt.write
+
+    async def unreported(self, *args):
+        with contextlib.suppress(TimeoutError):
+            await write(self, *args)
+        activity.raise_complete_async()
+
+    @tool(effect=effect, approval=False, timeout=0.5, retry=ONE_TRY, reconcile=lambda to: None)
+    def send(to: str) -> None:
+        began.append(to)
+        release.wait(60)
+
+    monkeypatch.setattr(Attempt, "write", unreported)
+    run = onceward.start(Agent("a", tools=[send]), "Go.", [SEND, "Done."])
+    result = run.result()
+    release.set()
+    assert len(result.unknown_effects) == len(began) == 1 and run.calls[0]["lookups"] == 2
+
+
+@pytest.mark.parametrize("fate, deliveries", [(signal.SIGSTOP, 1), (signal.SIGKILL, 2)])
+def test_a_silent_worker_s_write_is_run_again_only_if_it_is_dead(
+    onceward, processes, ledger, fate, deliveries
+):
+    processes.model(onceward, [call("slow_ticket", item="x"), "Done."])
+    processes.env["LEDGER_URL"], ledger.reply_delay = ledger.url, 30
+    worker = processes.worker()
+    run = processes.start(onceward)
+    eventually(lambda: ledger.deliveries)
+    worker.send_signal(fate)
+    ledger.reply_delay = 0
+    processes.worker()
+    assert len(onceward.wait(run.run.result(), 200).unknown_effects) == 2 - deliveries
+    assert len(ledger.deliveries) == deliveries
 
 
 @pytest.mark.parametrize("same_reply", [False, True])

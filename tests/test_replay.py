@@ -9,11 +9,14 @@ import re
 import pytest
 from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from onceward import OncewardPlugin
 from onceward.core.state import State
 from onceward.runtime.devserver import DevServer
 from onceward.testing import Kit
+from onceward.workflows.agent import AgentWorkflow
+from onceward.workflows.limiter import RateLimiter
 from tests.stored.paths import PATHS
 from tests.support import ROOT, history
 
@@ -21,14 +24,16 @@ FOLDER = ROOT / "tests" / "histories"
 FILES = sorted(FOLDER.glob("*.json"))
 
 
-def replay(kit, file):
+def replay(kit, file, **options):
     data = json.loads(file.read_text())
     saved = WorkflowHistory.from_json(
         data["events"][0]["workflowExecutionStartedEventAttributes"]["workflowId"], data
     )
 
     async def work():
-        await Replayer(workflows=[], plugins=[OncewardPlugin()]).replay_workflow(saved)
+        await Replayer(
+            **options or {"workflows": [], "plugins": [OncewardPlugin()]}
+        ).replay_workflow(saved)
 
     kit.wait(work())
 
@@ -36,6 +41,15 @@ def replay(kit, file):
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_a_saved_history_replays(onceward, file):
     replay(onceward, file)
+
+
+@pytest.mark.parametrize("name", ["decisions", "subagent", "reset", "limiter"])
+def test_the_workflows_pass_the_sandbox_without_being_shared(onceward, name):
+    runner = SandboxedWorkflowRunner(
+        SandboxRestrictions.default.with_passthrough_modules("onceward.core")
+    )
+    workflows = [AgentWorkflow, RateLimiter]
+    replay(onceward, FOLDER / f"{name}.json", workflows=workflows, workflow_runner=runner)
 
 
 @pytest.mark.parametrize("path", PATHS, ids=lambda path: path.__name__)

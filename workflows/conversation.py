@@ -9,22 +9,21 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
-from onceward.core import budget, messages, names, sizes, wire
+from onceward.core import budget, messages, sizes, wire
 from onceward.core.budget import Turn
 from onceward.core.entries import shortened
 from onceward.core.journal import as_effect
-from onceward.core.payloads import Policy, Rewound, ToChild
-from onceward.core.records import dump
+from onceward.core.payloads import Policy
 from onceward.core.state import receipt_for
 from onceward.core.text import clip, code_span
 from onceward.core.transcript import Transcript
 from onceward.workflows import format1
 from onceward.workflows.approvals import Approvals
-from onceward.workflows.background import Background, deliver
+from onceward.workflows.background import Background
 from onceward.workflows.cancellation import check_cancelled, is_cancelled
+from onceward.workflows.children import Children
 from onceward.workflows.inputs import initial_state
 from onceward.workflows.notes import record
-from onceward.workflows.origin import Child
 from onceward.workflows.parent import Parent
 from onceward.workflows.rewinds import Rewinds
 from onceward.workflows.throttle import Throttle
@@ -46,7 +45,7 @@ class Conversation:
         self.approvals = Approvals(self.state, self.waits, self.format1)
         self.throttle = Throttle()
         self.parent = Parent(self.state)
-        self.children: dict[str, Child] = {}
+        self.children = Children()
         self.claims: dict[str, list[str]] = defaultdict(list)  # Workers, by activity.
         self.slots = asyncio.Semaphore(MAX_PARALLEL)
         self.result: wire.Result | None = None
@@ -55,7 +54,6 @@ class Conversation:
         self.has_replied = False
         self.closed = False
         self._background = Background()
-        self._telling: set[tuple[str, str]] = set()
         self._soon: Callable[..., Any] = asyncio.get_running_loop().call_soon
         workflow.register_random_seed_callback(self._on_new_seed)
 
@@ -82,21 +80,7 @@ class Conversation:
         self.format1.rewound(f"reset-{seed}")
         if not self.format1.applies():
             self._background.start(self.rewinds.catch_up())
-            for child_id, child in self.children.items():
-                for origin in child.active.values():
-                    origin.withdrawn = True
-                self.tell_child(child_id, Rewound(self.branch))
-
-    def tell_child(self, child_id: str, message: ToChild) -> None:
-        """Once, however many of its old requests a reset has delivered together."""
-
-        async def tell() -> None:
-            await deliver(child_id, names.TO_CHILD_SIGNAL, dump(message))
-            self._telling.discard(telling)
-
-        if (telling := (child_id, repr(message))) not in self._telling:
-            self._telling.add(telling)
-            self._background.start(tell())
+            self.children.after_reset(self.branch)
 
     async def next_turn(self) -> bool:
         """Take the next message, waiting for one in a chat. False when the run should close."""

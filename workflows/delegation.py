@@ -15,8 +15,9 @@ from onceward.core.plans import Delegation
 from onceward.core.state import MAX_SUBAGENT_DEPTH, Queued, State
 from onceward.core.text import Json, code_span, head, size_of
 from onceward.workflows.cancellation import to_the_end
+from onceward.workflows.children import Child
 from onceward.workflows.conversation import Conversation
-from onceward.workflows.origin import Child, Origin
+from onceward.workflows.origin import Origin
 from onceward.workflows.workers import execute
 
 MAX_LISTED = 50
@@ -69,20 +70,21 @@ async def _run_child(
         seen=state.seen,
     )
     child_id = f"{conversation.id[:200]}/{call}-{workflow.uuid4().hex[:8]}"
-    child = conversation.children[child_id] = Child()
-    running = workflow.execute_child_workflow(
+    starting = workflow.execute_child_workflow(
         names.WORKFLOW,
         {"resume": start.dump()},
         id=child_id,
         parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
         static_summary=code_span(request, 190),
     )
+    running = asyncio.ensure_future(starting)
+    child = conversation.children.running[child_id] = Child(running)
     try:
-        result: Json | None = await to_the_end(asyncio.ensure_future(running))
+        result: Json | None = await to_the_end(running, shield=child.shield)
     except (ChildWorkflowError, asyncio.CancelledError):
         result = None
     conversation.format1.forget(child_id)
-    del conversation.children[child_id]
+    del conversation.children.running[child_id]
     return child, result
 
 
@@ -90,8 +92,7 @@ async def _settle(conversation: Conversation, child: Child, seen: str | None) ->
     """Let its write in flight end, and take into account what it did not live to report."""
     state = conversation.state
     if child.active:
-        for origin in child.active.values():
-            origin.withdrawn = True
+        child.withdraw()
         ended = asyncio.ensure_future(workflow.wait_condition(lambda: not child.active))
         await to_the_end(ended, cancel=False)
     if not state.has_journal:

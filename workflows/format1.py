@@ -41,7 +41,7 @@ class Format1:
         if may_apply:
             state.remnant = self._remnant
             if state.must_survey:
-                self._lose_track()
+                self._note_reset()
             state.must_survey |= self._remnant.reset_at is not None
 
     def applies(self) -> bool:
@@ -66,9 +66,9 @@ class Format1:
     def rewound(self, branch: str) -> None:
         if self.applies():
             self.branch = branch
-            self._lose_track()
+            self._note_reset()
 
-    def _lose_track(self) -> None:
+    def _note_reset(self) -> None:
         self._remnant.reset_at, self._remnant.replaying = workflow.time(), True
 
     def turn_ended(self) -> None:
@@ -105,7 +105,7 @@ class Format1:
         """What that sub-agent wrote is in no journal."""
         result = effects.unknown("the sub-agent was stopped")
         self._state.journal.advance(replace(entry, stage="planned"), Stopped(result), 0)
-        self._lose_track()
+        self._note_reset()
         self._took_back()
         return result
 

@@ -17,5 +17,9 @@ def count_call(tool: str, outcome: str) -> None:
     meter.create_counter("onceward_tool_calls", "Tool calls").add(
         1, {"tool": tool, "outcome": outcome}
     )
-    if outcome == "unknown":
-        meter.create_counter("onceward_unknown_effects").add(1)
+    count_unknown(outcome == "unknown")
+
+
+def count_unknown(effects: int) -> None:
+    if effects:
+        workflow.metric_meter().create_counter("onceward_unknown_effects").add(int(effects))

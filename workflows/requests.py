@@ -16,9 +16,10 @@ from onceward.core.text import clip, show
 from onceward.workflows import scheduler
 from onceward.workflows.background import deliver
 from onceward.workflows.cancellation import is_cancelled
+from onceward.workflows.children import Child
 from onceward.workflows.conversation import Conversation
 from onceward.workflows.delegation import align
-from onceward.workflows.origin import Child, Origin
+from onceward.workflows.origin import Origin
 from onceward.workflows.runner import CallRunner
 
 TOO_LONG = observation(
@@ -27,16 +28,16 @@ TOO_LONG = observation(
 
 
 async def serve(conversation: Conversation, request: ToParent) -> None:
-    child = conversation.children.get(request.sender)
+    child = conversation.children.running.get(request.sender)
     if child is None:
-        return conversation.tell_child(request.sender, Disowned())
+        return conversation.children.tell(request.sender, Disowned())
     if isinstance(request, Withdrawal):
         if request.id in child.active:
             child.active[request.id].withdrawn = True
         return None
     child.links[request.id] = request.after
     if request.branch != conversation.branch:  # A reset delivers answered requests again.
-        return conversation.tell_child(request.sender, Rewound(conversation.branch))
+        return conversation.children.tell(request.sender, Rewound(conversation.branch))
     origin = await _take_turn(child, request)
     results = await _results(conversation, child, request, origin)
     for call, plan in zip(request.calls, request.plans, strict=True):

@@ -16,6 +16,7 @@ from onceward.workflows.cancellation import check_cancelled
 from onceward.workflows.dispatch import HEARTBEAT_TIMEOUT
 from onceward.workflows.format1 import Format1
 from onceward.workflows.inputs import Unreadable
+from onceward.workflows.notes import count_unknown
 from onceward.workflows.workers import execute
 
 READING = timedelta(minutes=10)
@@ -62,9 +63,11 @@ class Rewinds:
                 retry_policy=SURVEY_RETRY,
                 summary="Read what happened before the reset",
             )
-            state.take_over(parsing.survey(found))
+            survey = parsing.survey(found)
         except ActivityError:
-            state.take_over(Survey())
+            survey = Survey()
+        state.take_over(survey)
+        count_unknown(sum(entry.stage == "unknown" for entry in survey.entries))
         state.must_survey = noticed != self._noticed
 
     async def close_gap(self) -> None:

@@ -148,7 +148,7 @@ class CallRunner:
     def _judge(self) -> Event:
         plan, format1 = self.plan, self.conversation.format1
         if self.origin.withdrawn:
-            return Stopped(approvals.WITHDRAWN)
+            return self._recorded() or Stopped(approvals.WITHDRAWN)
         own = [*own_risks(plan, self.origin.tainted), *self._altered]
         if not isinstance(plan, Write):
             return Judged(tuple(own))

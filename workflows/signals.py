@@ -36,7 +36,7 @@ def receive(conversation: Conversation, signal: str, raw: Sequence[Any]) -> ToPa
                 conversation.parent.receive(parsing.to_child(value))
             case names.RELAY_SIGNAL, values:
                 news = wire.parse(wire.Relay, *values)
-                conversation.format1.relay(news, news.child in conversation.children)
+                conversation.format1.relay(news, news.child in conversation.children.running)
             case _:
                 raise UsageError("unknown signal; use approve, reject, message or end")
     except ValueError as error:

@@ -31,7 +31,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "--agent": {"help": "the agent's name (default: the worker's first)"},
     "--user": {"help": "who the run is for; turns the rate limit on"},
     "--context": {"type": _json_object, "metavar": "JSON", "help": "given to tools, not the model"},
-    "--id": {"help": "the run's id (default: a random one)"},
+    "--id": {"help": "the run's id; makes starting again safe (default: a random one)"},
     "--message-id": {"help": "makes sending again safe"},
     "--detach": {"action": "store_true", "help": "do not wait for the answer"},
     "--no-stream": {"action": "store_true", "help": "do not ask the model to stream"},

@@ -81,6 +81,8 @@ async def _start(
         id=args.id,
     )
     say(f"Run {run.id}  {connection.ui_link(client.temporal, settings, run.id) or ''}".rstrip())
+    if not run.is_new:
+        say("It was started before, and is not started again. What follows is its record.")
     return run
 
 
@@ -129,7 +131,7 @@ async def _check_in(run: Run, watcher: Watcher) -> None:
 
 async def _conclude(client: Client, run: Run, args: Namespace) -> int:
     if args.detach:
-        out_json({"id": run.id}) if args.json else out(run.id)
+        out_json({"id": run.id, "is_new": run.is_new}) if args.json else out(run.id)
         return 0
     watcher = Watcher(client, Keyboard(), _one_screen() and not args.json)
     result = await _follow(run, watcher, args.json)

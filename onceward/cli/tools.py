@@ -36,13 +36,14 @@ async def _describe(agent: str, tool: Tool) -> Json:
         "approval": "by rule" if callable(tool.approval) else "always" if tool.approval else "no",
         "untrusted": tool.untrusted,
         "restricted": tool.allow is not None,
+        "repeatable": tool.repeatable,
         "health": await _health(tool),
         "parameters": tool.parameters,
     }
 
 
 def _block(row: Json) -> str:
-    marks = "".join(f", {mark}" for mark in ("untrusted", "restricted") if row[mark])
+    marks = "".join(f", {mark}" for mark in ("untrusted", "restricted", "repeatable") if row[mark])
     facts = f"version {row['version']}, {row['effect']}, approval: {row['approval']}{marks}"
     lines = [f"{row['agent']}: {row['name']} ({facts})", f"health: {row['health']}"]
     lines += [clip(row["description"], 200), show(row["parameters"])]

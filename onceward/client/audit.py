@@ -13,11 +13,12 @@ async def audit(client: Client, workflow_id: str) -> list[AuditEntry]:
     calls = [entry for entry in entries if entry["type"] == "tool"]
     # A sub-agent's history has its calls, and the top run's has what came of them.
     current = {(call["run"], call["call"]): call for call in calls if "abandoned" not in call}
+    told = {place: call["outcome"] for place, call in current.items()}
     for call in made:
-        own = current.get((call["run"], call["call"]))
+        own = current.get(place := (call["run"], call["call"]))
         if own and "subagent" in own:
             own["decisions"] += call["decisions"]
-        elif own and _is_same(own, call):
+        elif own and _is_same(own, call) and told[place] in ("not run", call["outcome"]):
             own.update({**call, "decisions": own["decisions"] + call["decisions"]})
         elif call["effect"] != "read" and call["attempts"]:  # That sub-agent was reset.
             entries.append({**call, "abandoned": True})

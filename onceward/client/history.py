@@ -1,5 +1,6 @@
 """Reading a run's history: as events for whoever watches, and as entries for the audit."""
 
+import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -248,7 +249,8 @@ class Reader:
             if entry.stage in ("done", "unknown") and entry.result:
                 found = {"tool": entry.tool, "arguments": entry.arguments, "key": entry.key}
                 ending = {"outcome": entry.result["outcome"], "result": entry.result["content"]}
-                self.entries.append(cast(ToolEntry, {**rest, **found, **ending, "abandoned": True}))
+                call = cast(ToolEntry, {**rest, **found, **ending, "abandoned": True})
+                bisect.insort(self.entries, call, key=lambda other: other.get("time", ""))
 
     def _noted(self, event: HistoryEvent, key: str, note: Json) -> list[Event]:
         kind = note.pop("kind", None)

@@ -1,8 +1,10 @@
 """The executions of one conversation, and which of them the current one descends from."""
 
 import asyncio
+import re
 import time
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any
 
 from temporalio.api.enums.v1 import ContinueAsNewInitiator
@@ -90,19 +92,23 @@ async def _predecessor(client: Client, workflow_id: str, start: Beginning) -> st
 
 
 async def listing(
-    client: Client, workflow_id: str, current: str
+    client: Client, workflow_id: str, current: str, since: datetime | None = None
 ) -> tuple[dict[str, WorkflowExecution], bool]:
-    """All executions under the id, and whether that list is up to date.
+    """The executions under the id, all or from a start time on, and whether none is missing.
 
     Listings trail the runs. One has caught up when it has the current execution, and shows every
     other as closed.
     """
-    quoted = workflow_id.replace("\\", "\\\\").replace("'", "\\'")
+    # Some servers match no id that has a quote or a backslash in it, however that is escaped.
+    plain = re.split(r"""['"\\\x00-\x1f]""", workflow_id)[0]
+    query = f"WorkflowId {'=' if plain == workflow_id else 'STARTS_WITH'} '{plain}'"
+    if since:
+        query += f" AND StartTime >= '{(since - timedelta(seconds=1)).isoformat()}'"
     found: dict[str, WorkflowExecution] = {}
     deadline, delay = time.monotonic() + LISTING_PATIENCE, 0.005
     while time.monotonic() < deadline:
         try:
-            found = {e.run_id: e async for e in client.list_workflows(f"WorkflowId = '{quoted}'")}
+            found = {e.run_id: e async for e in client.list_workflows(query) if e.id == workflow_id}
         except RPCError as error:
             if error.status in rpc.REFUSALS:
                 break

@@ -28,6 +28,7 @@ class _Follower:
     async def follow(self, run_id: str | None, after: int) -> None:
         """Events up to the id `after` of the first execution are read but not reported."""
         try:
+            run_id = run_id or (await self.client.get_workflow_handle(self.id).describe()).run_id
             while True:
                 handle = self.client.get_workflow_handle(self.id, run_id=run_id)
                 last = await self.read(handle, after)

@@ -122,7 +122,7 @@ class Run:
         message_id = id or uuid.uuid4().hex
         wire.check(wire.Send, text=text, id=message_id)
         since = await sending.send(self.temporal, self.id, text, message_id, id is not None)
-        return replace(self, message_id=message_id, _since=since)
+        return replace(self, message_id=message_id, is_new=False, _since=since)
 
     async def end(self) -> None:
         """Close a chat, once it has answered what is queued."""

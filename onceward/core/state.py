@@ -184,14 +184,26 @@ class State:
 
     def take_over(self, survey: Survey) -> None:
         """Learn what happened on the branches that resets have abandoned."""
+        missing: list[Queued] = []
         for message in survey.messages:
+            queued = len(self.inbox)
             self.enqueue_or_ignore(message)
+            missing += self.inbox[queued:]
+            if len(self.inbox) == queued and message.id:  # It may have been sent again since.
+                self._move_before(missing, message.id)
         if survey.left_out:
             self.ignore("message", f"{survey.left_out} from before the reset did not fit the queue")
         self.drop([queued for queued in self.inbox if receipt_for(queued) in survey.dropped])
         self.surveyed_until = max(self.surveyed_until, survey.until)
         rewind = Rewind(self.turns + len(self.inbox), not survey.complete, survey.cancelled)
         self.journal.take_over(survey.entries, rewind)
+
+    def _move_before(self, last: list[Queued], message_id: str) -> None:
+        """Keep messages in the order in which they first came."""
+        places = [place for place, queued in enumerate(self.inbox) if queued.id == message_id]
+        if places and last and places[0] < len(self.inbox) - len(last):
+            self.inbox[places[0] :] = last + self.inbox[places[0] : -len(last)]
+            last.clear()
 
     def closed(self) -> "State":
         """A copy as the next execution must see it: what is under way here will never report."""

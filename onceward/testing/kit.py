@@ -20,6 +20,7 @@ from onceward.core import wire
 from onceward.core.text import Json, show
 from onceward.runtime.worker import serving
 from onceward.testing.crashes import Crashes
+from onceward.testing.resets import reset
 from onceward.testing.scripted import Script, ScriptedModel
 from onceward.toolkit.definition import Tool
 
@@ -178,6 +179,14 @@ class Scenario:
 
     def send(self, text: str) -> None:
         self.run = self.kit.wait(self.run.send(text))
+
+    def cancel(self) -> wire.Status:
+        return self.kit.wait(self.run.cancel())
+
+    def reset(self, task: int = 0) -> None:
+        """Rewind the run, as `temporal workflow reset` does, to its nth workflow task."""
+        self.kit.wait(reset(self.kit.temporal, self.run.id, lambda tasks: tasks[task]))
+        self.run = self.client.get(self.run.id, output=self.run.output)
 
     def result(self) -> Result:
         """The answer to the latest message."""

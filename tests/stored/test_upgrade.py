@@ -134,8 +134,9 @@ async def reconciled_in_flight(s):
 @story
 async def reconciled_in_flight_and_lost(s):
     await kill_during(s, "brief_ticket", "never lands")
-    await s.finish(unknown=["a"])  # The release did not record where the attempt ran.
-    assert s.landed() == {}
+    await s.finish(unknown=None)
+    # The release did not record where the attempt ran, so its code cannot be shown to have ended.
+    assert len((await s.ask("status"))["unknown_effects"]) == 1 and s.landed() == {}
 
 
 @story
