@@ -66,14 +66,15 @@ async def _latest_before(
 
 async def _final_state(client: Client, workflow_id: str, execution: str) -> Json:
     handle = client.get_workflow_handle(workflow_id, run_id=execution)
-    signals = []
+    signals, cancelled = [], False
     with rpc.about(workflow_id):
         async for event in handle.fetch_history_events(page_size=10):
-            if event.HasField("workflow_task_completed_event_attributes"):
+            if event.HasField("activity_task_scheduled_event_attributes"):
                 state: Json = await handle.query(names.STATE_QUERY)
                 return state
             signals.append(await sent_in(client, event))
-    # No worker ever took it, so it cannot be queried.
+            cancelled |= event.HasField("workflow_execution_cancel_requested_event_attributes")
+    # It never got to work, perhaps for want of a worker, and then it cannot be queried.
     start = await lineage.beginning(client, workflow_id, execution)
     started, previous = start.started, start.started.continued_execution_run_id or None
     original, is_retry = started.original_execution_run_id, started.attempt > 1
@@ -83,4 +84,6 @@ async def _final_state(client: Client, workflow_id: str, execution: str) -> Json
         fresh = starts.initial_state(start.given, facts)
     for message in filter(None, signals):
         fresh.enqueue_or_ignore(message)
+    if cancelled:
+        fresh.cancel()
     return fresh.closed().dump()

@@ -32,7 +32,7 @@ def test_samples_load_and_links_lead_somewhere(page, monkeypatch):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", page.read_text()):
         assert (page.parent / target).exists(), target
         if anchor:
-            assert f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
+            assert f"#-{anchor}\n" in (page.parent / target).read_text().lower().replace(" ", "-")
 
 
 def test_the_readme_s_agent(onceward, monkeypatch):

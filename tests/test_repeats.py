@@ -109,19 +109,22 @@ def test_a_reopening_that_cannot_be_sure_of_its_predecessor_asks(onceward, monke
     assert run.result().answer == "Done." and said(run) == ["A", "B"]
 
 
-def test_executions_that_no_worker_took_lose_no_message(onceward):
+@pytest.mark.parametrize("cancel, answered", [(False, "ABCD"), (True, "D")])
+def test_executions_that_no_worker_took_lose_no_message(onceward, cancel, answered):
     shop, model = Shop(), onceward.enter(ScriptedModel(obey))
     client = Client(onceward.temporal, f"late-{time.time()}")
     run = Scenario(onceward, client, onceward.wait(client.start("A")), model)
     signal(run, "message", "B")
     for text in "CD":
+        if cancel and text == "D":
+            onceward.wait(handle(run).cancel())
         onceward.wait(handle(run).terminate())
         closed = onceward.wait(handle(run).describe())
         onceward.wait(sending._reopen(onceward.temporal, closed, text, text))
     agent = Agent("a", tools=shop.agent.tools, model=model.model())
     onceward.enter(serving(onceward.temporal, [agent], client.task_queue))
     finished(run)
-    assert shop.paid == said(run) == list("ABCD")
+    assert shop.paid == said(run) == list(answered)
 
 
 def test_a_state_from_a_newer_release_waits_for_it(onceward):

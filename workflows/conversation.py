@@ -167,12 +167,10 @@ class Conversation:
 
     def _drop_queue(self) -> None:
         state = self.state
-        if state.gap:
-            state.gap.cancelled = True
         if state.inbox and format1.is_past():
             dropped = [(receipt_for(queued), clip(queued.text, 200)) for queued in state.inbox]
             record({"kind": "dropped", "messages": dropped}, keep=False)
-        state.drop(state.inbox)
+        state.cancel()
 
     def is_nearly_full(self) -> bool:
         info = workflow.info()

@@ -119,7 +119,12 @@ class State:
         self.ignored.append({"signal": clip(signal, 80), "reason": clip(wellformed(reason), 700)})
         del self.ignored[:-REMEMBERED_IGNORED]
 
-    def drop(self, messages: list[Queued]) -> None:
+    def cancel(self) -> None:
+        self._drop(self.inbox)
+        if self.gap:
+            self.gap.cancelled = True
+
+    def _drop(self, messages: list[Queued]) -> None:
         for message in messages:
             self.ignore("message", f"dropped, because the run was cancelled: {message.text}")
         dropped = set(map(id, messages))
@@ -193,7 +198,7 @@ class State:
                 self._move_before(missing, message.id)
         if survey.left_out:
             self.ignore("message", f"{survey.left_out} from before the reset did not fit the queue")
-        self.drop([queued for queued in self.inbox if receipt_for(queued) in survey.dropped])
+        self._drop([queued for queued in self.inbox if receipt_for(queued) in survey.dropped])
         self.surveyed_until = max(self.surveyed_until, survey.until)
         rewind = Rewind(self.turns + len(self.inbox), not survey.complete, survey.cancelled)
         self.journal.take_over(survey.entries, rewind)
@@ -235,12 +240,11 @@ class State:
         earlier.must_survey |= self.must_survey
         earlier.ignored = (earlier.ignored + self.ignored)[-REMEMBERED_IGNORED:]
         if self.gap.cancelled:
-            earlier.drop(earlier.inbox)
+            earlier.cancel()
         unanswered = earlier.turn.since_turn if earlier.turn else earlier.turns + 1
         for queued in self.inbox:  # A full queue must not keep a failed run from being reopened.
             earlier.enqueue_or_ignore(Sent(queued.text, queued.id), sizes.INBOX + sizes.MESSAGE)
         if earlier.gap:
-            earlier.gap.cancelled |= self.gap.cancelled
             earlier.gap.is_retry &= self.gap.is_retry
         elif not self.gap.is_retry:
             earlier.turn = None
