@@ -6,34 +6,32 @@ Identities are a stored format: a change to them refuses the calls of runs in fl
 
 import copy
 import dataclasses
-import inspect
 import re
 from base64 import urlsafe_b64encode
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import date, time, timedelta
 from decimal import Context, Decimal
 from enum import Enum
 from fractions import Fraction
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
-from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin, get_type_hints
+from typing import Any
 from uuid import UUID
 
-from pydantic import AnyUrl, BaseModel, ImportString, RootModel, Secret, TypeAdapter
-from pydantic_core import MISSING, SchemaSerializer, SchemaValidator, to_json, to_jsonable_python
-from typing_extensions import is_typeddict
+from pydantic import AnyUrl, BaseModel, RootModel, Secret
+from pydantic_core import MISSING, to_json, to_jsonable_python
 
 from onceward.core.text import Json
+from onceward.toolkit.places import ANYWHERE, Fields, Place, adapter_for, own_place, without
 
 Pair = tuple[Any, Any]  # What is shown, and the identity.
 
 MASK = "**********"
 _PLAIN = frozenset({str, int, bool, type(None)})
-_RECORDS = ("model", "dataclass", "typed-dict")
 _TEXTUAL = (UUID, AnyUrl, PurePath, IPv4Address, IPv6Address, IPv4Network, IPv6Network)
 _NUMBERS = (int, float, complex, Decimal, Fraction)
 LEAVES = (str, bytes, bytearray, Enum, date, time, timedelta, *_NUMBERS, *_TEXTUAL)
@@ -64,154 +62,6 @@ class Replay(Generator[Any, Any, None]):
 
     def __hash__(self) -> int:
         return len(self.items)
-
-
-class Place:
-    """What pydantic's core schema says of one position: aliases, settings and serialisers."""
-
-    def __init__(self, schemas: Iterable[Any], config: Json, outer: "Place | None" = None) -> None:
-        self.config = config
-        self.definitions: Json = outer.definitions if outer else {}
-        self._known: dict[tuple[int, ...], Place] = outer._known if outer else {}
-        self.nodes: list[Json] = []
-        self.union: Json = {}  # The whole schema of a place where the type depends on the input.
-        for schema in schemas:
-            self._unwrap(schema)
-            if not self.union and any(map(_is_ambiguous, self.nodes)):
-                self.union = schema
-        self.records = [Record(node, self) for node in self.nodes if node["type"] in _RECORDS]
-        self._codecs: dict[int, tuple[SchemaSerializer, SchemaValidator]] = {}
-
-    def _unwrap(self, node: Any) -> None:
-        node = node[0] if isinstance(node, tuple) else node  # A choice with a label.
-        if not node or any(node is seen for seen in self.nodes):
-            return
-        self.nodes.append(node)
-        self.definitions |= {item["ref"]: item for item in node.get("definitions", ())}
-        if node["type"] not in _RECORDS:
-            choices = node.get("choices", ())
-            for inner in (
-                *(node.get(key) for key in ("schema", "json_schema", "lax_schema")),
-                *(choices.values() if isinstance(choices, dict) else choices),
-                *node.get("steps", ()),
-                self.definitions.get(node.get("schema_ref", "")),
-            ):
-                self._unwrap(inner)
-        if node["type"] == "function-plain":  # A PlainValidator keeps the type's schema here.
-            self._unwrap(node.get("serialization", {}).get("schema"))
-
-    def inner(self, schemas: list[Any], config: Json) -> "Place":
-        key = (id(config), *map(id, schemas))  # Or a recursive type would have ever more places.
-        if key not in self._known:
-            self._known[key] = Place(schemas, config, self)
-        return self._known[key]
-
-    def _under(self, key: str) -> "Place":
-        found = [node[key] for node in self.nodes if isinstance(node.get(key), dict)]
-        return self.inner(found, self.config)
-
-    @cached_property
-    def keys(self) -> "Place":
-        return self._under("keys_schema")
-
-    @cached_property
-    def values(self) -> "Place":
-        return self._under("values_schema")
-
-    @cached_property
-    def items(self) -> "Place":
-        return self._under("items_schema")
-
-    @cached_property
-    def positions(self) -> list["Place"]:
-        """Of a tuple. The last one repeats."""
-        rows = [node.get("items_schema") for node in self.nodes if node["type"] == "tuple"]
-        named = [node["fields"] for node in self.nodes if node["type"] == "named-tuple"]
-        rows += [[field["schema"] for field in fields] for fields in named]
-        return [
-            self.inner([row[min(index, len(row) - 1)] for row in rows if row], self.config)
-            for index in range(max((len(row or ()) for row in rows), default=0))
-        ] or [self.items]
-
-    def codec(self, node: Json) -> tuple[SchemaSerializer, SchemaValidator]:
-        """For `{"value": ...}`, because a field serialiser works only on a field."""
-        if id(node) not in self._codecs:
-            field = {"type": "typed-dict-field", "schema": _without(node, "ref")}
-            box = {"type": "typed-dict", "fields": {"value": field}, "config": self.config}
-            schema: Any = {"type": "definitions", "schema": box}
-            schema["definitions"] = list(self.definitions.values())
-            self._codecs[id(node)] = SchemaSerializer(schema), SchemaValidator(schema)
-        return self._codecs[id(node)]
-
-    def read_back(self, node: Json, shown: Any) -> Any:
-        return self.codec(node)[1].validate_json(to_json({"value": shown}))["value"]
-
-
-def _is_ambiguous(node: Json) -> bool:
-    return node["type"] == "union" or callable(node.get("discriminator"))
-
-
-def _without(mapping: Mapping[str, Any], *keys: str) -> Json:
-    return {key: item for key, item in mapping.items() if key not in keys}
-
-
-class Record:
-    """The fields of a model, a dataclass or a TypedDict."""
-
-    def __init__(self, node: Json, place: Place) -> None:
-        self.node, self.place = node, place
-        self.cls = dict if node["type"] == "typed-dict" else node["cls"]
-        self.config = node.get("config", place.config)
-
-    @cached_property
-    def fields(self) -> dict[str, tuple[str, Place]]:
-        """By name: the key under which it is shown, and its place."""
-        if self.node.get("root_model"):
-            return {"root": ("root", self.place.inner([self.node["schema"]], self.config))}
-        fields = self._body.get("fields", {})
-        named = fields if isinstance(fields, dict) else {item["name"]: item for item in fields}
-        found = {name: (f.get("serialization_alias"), f["schema"]) for name, f in named.items()}
-        for item in self._body.get("computed_fields", ()):
-            found[item["property_name"]] = item.get("alias"), item["return_schema"]
-        distinct = len({alias or name for name, (alias, _) in found.items()}) == len(found)
-        return {
-            name: (alias if alias and distinct else name, self.place.inner([schema], self.config))
-            for name, (alias, schema) in found.items()
-        }
-
-    @cached_property
-    def computed(self) -> list[str]:
-        return [item["property_name"] for item in self._body.get("computed_fields", ())]
-
-    @cached_property
-    def _body(self) -> Json:
-        node = self.node
-        while node["type"] not in ("model-fields", "dataclass-args", "typed-dict"):
-            if not (node := node.get("schema", {})):
-                break
-        return node
-
-    def fits(self, value: Mapping[Any, Any]) -> bool:
-        fields = self._body["fields"]
-        return value.keys() <= fields.keys() and all(
-            name in value for name, field in fields.items() if field.get("required", True)
-        )
-
-
-ANYWHERE = Place([], {})
-
-
-@lru_cache(maxsize=512)
-def _adapter(cls: type) -> TypeAdapter[Any]:
-    return TypeAdapter(cls)
-
-
-@lru_cache(maxsize=512)
-def _own_place(cls: type) -> Place:
-    try:
-        return Place([_adapter(cls).core_schema], {})
-    except Exception:  # Pydantic has no schema for it.
-        return ANYWHERE
 
 
 def stored(value: Any) -> Json:
@@ -360,14 +210,14 @@ def _instance(value: Any, place: Place, exact: bool) -> Pair:
     for record in place.records:
         if record.cls is cls:
             return _record(value, record, exact)
-    own = _own_place(cls).records or [Record({"type": "dataclass", "cls": cls}, ANYWHERE)]
+    own = own_place(cls).records or [Fields({"type": "dataclass", "cls": cls}, ANYWHERE)]
     shown, identity = _record(value, own[0], exact)
     if any(isinstance(value, record.cls) for record in place.records):
         identity = {f"<{cls.__name__}>": identity}  # Two subclasses may have the same fields.
     return shown, identity
 
 
-def _record(value: Any, record: Record, exact: bool) -> Pair:
+def _record(value: Any, record: Fields, exact: bool) -> Pair:
     fields = stored(value)
     hidden = _hidden_input(value, fields) if _other_state(value, fields) else {}
     if record.node.get("root_model") and not hidden:
@@ -384,7 +234,7 @@ def _record(value: Any, record: Record, exact: bool) -> Pair:
     return pair
 
 
-def _fields(fields: Mapping[str, Any], record: Record, exact: bool, into: Pair) -> Pair:
+def _fields(fields: Mapping[str, Any], record: Fields, exact: bool, into: Pair) -> Pair:
     shown, identity = into
     for name, item in fields.items():
         key, place = record.fields.get(name) or (name, ANYWHERE)
@@ -400,7 +250,7 @@ def _fields(fields: Mapping[str, Any], record: Record, exact: bool, into: Pair) 
 def _other_state(value: Any, fields: Json) -> Json:
     if hasattr(value, "__pydantic_private__"):
         return value.__pydantic_private__ or {}
-    return _without(getattr(value, "__dict__", {}), *fields)
+    return without(getattr(value, "__dict__", {}), *fields)
 
 
 def _hidden_input(value: Any, fields: Json) -> Json:
@@ -411,7 +261,7 @@ def _hidden_input(value: Any, fields: Json) -> Json:
         given = copy.deepcopy(fields["root"] if isinstance(value, RootModel) else fields)
         cls: type = type(value)
         return _other_state(
-            _adapter(cls).validate_python(given, strict=False, by_name=True), fields
+            adapter_for(cls).validate_python(given, strict=False, by_name=True), fields
         )
 
     try:
@@ -430,7 +280,7 @@ def _hidden_input(value: Any, fields: Json) -> Json:
 def _opaque(value: Any, place: Place, exact: bool) -> Pair:
     """A class's own serialisation will do, if it validates back to an equal value."""
     cls: type = type(value)
-    for where in (place, _own_place(cls)):
+    for where in (place, own_place(cls)):
         for node in (node for node in where.nodes if "serialization" in node):
             with suppress(Exception):
                 dump = where.codec(node)[0].to_python
@@ -442,62 +292,5 @@ def _opaque(value: Any, place: Place, exact: bool) -> Pair:
     raise Unshowable(f"{cls.__name__} has no serialisation that validates back to an equal value")
 
 
-def check_showable(hint: Any, place: Place) -> None:
-    """Raises Unshowable for a type of which no value could be shown."""
-    serialised = _has_custom_serialiser([place.nodes, place.definitions])
-    for part in _parts(hint, []):
-        if part is ImportString or type(part) is ImportString:
-            raise Unshowable("an ImportString stands for an object that its name does not show")
-        if (part is Callable or part is type) and not serialised:
-            raise Unshowable("a callable has no serialiser")
-        if _is_custom(part):
-            if part.__eq__ is object.__eq__:
-                raise Unshowable(f"{part.__name__} has no __eq__ to check its serialisation with")
-            if not serialised:
-                raise Unshowable(f"{part.__name__} has no serialiser")
-
-
-def needs_generator(hint: Any) -> bool:
-    """Whether a list in the place of an iterator would break the annotation."""
-    return any(part is Generator or part is Iterator for part in _parts(hint, []))
-
-
-def _is_custom(part: Any) -> bool:
-    """Not so a marker such as EmailStr, which has no instances and so no `__init__`."""
-    return (
-        isinstance(part, type)
-        and _presenter(part) is _opaque
-        and inspect.isfunction(inspect.getattr_static(part, "__init__"))
-        and not (inspect.isabstract(part) or _is_pydantic(part))
-    )
-
-
-def _is_pydantic(thing: Any) -> bool:
-    return str(getattr(thing, "__module__", "")).startswith("pydantic.")
-
-
-def _has_custom_serialiser(node: Any) -> bool:
-    if isinstance(node, dict):
-        own = node.get("serialization")
-        if isinstance(own, dict) and not _is_pydantic(own.get("function")):
-            return True
-        node = list(node.values())
-    return isinstance(node, list | tuple) and any(map(_has_custom_serialiser, node))
-
-
-def _parts(hint: Any, seen: list[Any]) -> Iterator[Any]:
-    """The types that an annotation mentions, at any depth."""
-    if any(hint is other for other in seen):
-        return
-    seen.append(hint)
-    yield (origin := get_origin(hint) or hint)
-    inner = [] if origin is Literal else [*get_args(hint), getattr(origin, "__value__", None)]
-    if origin is Annotated:
-        inner = [*(item for item in inner if type(item) is ImportString), inner[0]]
-    elif isinstance(origin, type) and issubclass(origin, BaseModel):
-        inner += [field.rebuild_annotation() for field in origin.model_fields.values()]
-    elif dataclasses.is_dataclass(origin) or is_typeddict(origin) or hasattr(origin, "_fields"):
-        with suppress(NameError):  # Then it is checked at each call only.
-            inner += get_type_hints(origin, include_extras=True).values()
-    for item in inner if origin is not ClassVar else ():
-        yield from _parts(item, seen)
+def is_opaque(cls: type) -> bool:
+    return _presenter(cls) is _opaque

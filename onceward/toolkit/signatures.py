@@ -1,33 +1,24 @@
 """A tool's parameters: the schema that the model sees, and the check of what it sends."""
 
-import copy
 import inspect
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, is_dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from itertools import islice
 from types import SimpleNamespace
 from typing import Annotated, Any, Protocol, get_args, get_type_hints
 
 import docstring_parser
-from pydantic import BaseModel, ConfigDict, Field, Secret, TypeAdapter, create_model
+from pydantic import ConfigDict, Field, TypeAdapter, create_model
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import MISSING, to_json
 
 from onceward.core import sizes
 from onceward.core.text import Json, clip, explain
-from onceward.toolkit.shown import (
-    LEAVES,
-    Place,
-    Replay,
-    Unshowable,
-    check_showable,
-    needs_generator,
-    present,
-    stored,
-)
+from onceward.toolkit.iterators import rewound
+from onceward.toolkit.places import Place
+from onceward.toolkit.showable import check_showable, needs_generator
+from onceward.toolkit.shown import Replay, Unshowable, present
 
-MAX_ITEMS = 1_000_000  # An iterator may be endless.
 _UNSHOWABLE = "cannot be shown to an approver"
 
 
@@ -60,42 +51,6 @@ class Signature(Protocol):
         self, function: Callable[..., Any], ctx: ToolContext, value: Any
     ) -> tuple[tuple[Any, ...], Json]:
         """The arguments with which to call the handler, or its `reconcile` function."""
-
-
-def _rewound(value: Any, holder: Callable[[list[Any]], Any] = Replay) -> Any:
-    """`value` with each iterator's items in a new `holder`. It copies: a default may be shared."""
-    if isinstance(value, Iterator):
-        items = value.items if isinstance(value, Replay) else list(islice(value, MAX_ITEMS + 1))
-        if len(items) > MAX_ITEMS:
-            raise ValueError(f"it yields over {MAX_ITEMS:,} items")
-        return holder([_rewound(item, holder) for item in items])
-    parts: Mapping[Any, Any]
-    if isinstance(value, LEAVES):
-        return value
-    if is_record := isinstance(value, BaseModel) or is_dataclass(type(value)):
-        parts = stored(value)
-    elif isinstance(value, Secret):
-        parts = {0: value.get_secret_value()}
-    elif isinstance(value, dict | list | tuple | deque | set | frozenset):
-        parts = value if isinstance(value, dict) else dict(enumerate(value))
-    else:
-        return value
-    changed = {key: new for key, old in parts.items() if (new := _rewound(old, holder)) is not old}
-    if not changed:
-        return value
-    if is_record or isinstance(value, dict | list | deque):
-        value = copy.copy(value)
-        for key, new in changed.items():
-            if not is_record:
-                value[key] = new
-            elif key in (getattr(value, "model_extra", None) or ()):
-                value.model_extra[key] = new
-            else:
-                object.__setattr__(value, key, new)  # It may be frozen.
-        return value
-    items = list({**parts, **changed}.values())
-    positional = isinstance(value, Secret) or hasattr(value, "_fields")
-    return type(value)(*items) if positional else type(value)(items)
 
 
 class _Untitled(GenerateJsonSchema):
@@ -189,7 +144,7 @@ class FunctionSignature:
                     if value is not MISSING:
                         shown[key], identity[key] = present(value, place)
                 except Unshowable:  # An iterator may be the cause, or be hidden behind it.
-                    value = _rewound(
+                    value = rewound(
                         value, Replay if self._names[slot] in self._generators else list
                     )
                     shown[key], identity[key] = present(value, place)
@@ -205,7 +160,7 @@ class FunctionSignature:
         return Arguments(SimpleNamespace(**self._fresh(values)), shown, identity)
 
     def _fresh(self, values: Json) -> Json:
-        return values | {name: _rewound(values[name]) for name in self._generators}
+        return values | {name: rewound(values[name]) for name in self._generators}
 
     def bind(
         self, function: Callable[..., Any], ctx: ToolContext, value: Any
