@@ -73,7 +73,7 @@ class Attempt:
         effect = self.effect
         try:
             if effect != "read" and self.request.execution != self.info.workflow_run_id:
-                return Misplaced()
+                return Misplaced(self.info.workflow_run_id or "")
             if effect == "once" and self.in_doubt:
                 return self.unclear("an earlier attempt began and did not report back")
             tool, value = await self.prepare()

@@ -7,9 +7,10 @@ from temporalio import activity
 from temporalio.client import Client
 from temporalio.exceptions import ApplicationError
 
-from onceward.activities.branches import Branches, sent_in
 from onceward.activities.heartbeat import Heartbeat
+from onceward.activities.survey import survey
 from onceward.client import lineage, rpc
+from onceward.client.branches import sent_in
 from onceward.core import names, starts
 from onceward.core.errors import UsageError
 from onceward.core.payloads import Predecessor
@@ -20,11 +21,10 @@ from onceward.core.text import Json
 
 
 @activity.defn(name=names.SURVEY)
-async def survey(request: Any) -> Any:
+async def read_branches(request: Any) -> Any:
     client, workflow_id, current = await _this_execution()
     with Heartbeat():
-        branches = Branches(client, workflow_id, request["scope"], request["since"])
-        return dump(await branches.survey(current))
+        return dump(await survey(client, workflow_id, current, request["scope"], request["since"]))
 
 
 @activity.defn(name=names.PREDECESSOR)

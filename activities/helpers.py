@@ -1,6 +1,7 @@
 """Small activities: checking a decision, notifying, booking a rate slot, storing an answer."""
 
 import contextlib
+import json
 from typing import Any
 
 from temporalio import activity
@@ -11,7 +12,7 @@ from temporalio.exceptions import ApplicationError
 from onceward.activities import results
 from onceward.activities.catalog import Catalog
 from onceward.activities.planning import plan_call, refused
-from onceward.core import names, wire
+from onceward.core import approvals, names, wire
 from onceward.core.payloads import ReplanRequest, Reservation
 from onceward.core.records import dump
 from onceward.core.text import digest
@@ -29,6 +30,9 @@ class HelperActivities:
         tool = self._catalog.find(request["caller"]["agent"]).toolbox.by_name.get(request["tool"])
         if tool is None:
             return dump(refused(request["tool"], "the tool is no longer available", None))
+        if json.dumps(approvals.MASKED) in json.dumps(request["arguments"]):
+            problem = "the edit holds the mask of a secret where its value cannot be told: type it"
+            return dump(refused(request["tool"], problem, None))
         return dump(await plan_call(tool, request["arguments"]))
 
     @activity.defn(name=names.CHECK_DEADLINE)

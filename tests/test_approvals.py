@@ -167,11 +167,29 @@ def test_an_edit_that_validation_changes_is_shown_again(onceward):
         seen.append(cents)
 
     run = onceward.start(Agent("a", tools=[pay]), "Go.", [call("pay", cents=3), "Done."])
-    run.approve(arguments={"cents": 200})
+    with pytest.raises(OncewardError, match="waits again"):
+        run.approve(arguments={"cents": 200})
     again = run.approve()
     assert again["arguments"] == {"cents": 20_000} and "validation changed" in again["reason"]
     run.result()
     assert seen == [20_000]
+
+
+def test_an_edit_keeps_a_secret_whose_mask_it_leaves(onceward):
+    seen = []
+
+    @tool
+    def pay(cents: int, pin: SecretStr, spare: list[SecretStr]) -> None:
+        seen.append((cents, pin.get_secret_value()))
+
+    script = [call("pay", cents=3, pin="9271", spare=["1"]), "Done."]
+    run = onceward.start(Agent("a", tools=[pay]), "Go.", script)
+    shown = run.pending()["arguments"]
+    with pytest.raises(OncewardError, match="mask of a secret"):
+        run.approve(arguments=shown)
+    run.approve(arguments=shown | {"cents": 2, "spare": []})
+    run.result()
+    assert seen == [(2, "9271")]
 
 
 def test_defaults_that_do_not_validate_back_still_run(onceward):

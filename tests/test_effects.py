@@ -343,7 +343,7 @@ def test_a_terminated_run_reports_its_write_as_unknown_and_remembers_it(onceward
     assert len(run.status()["unknown_effects"]) == 1
     run.send("Go on.")
     assert "may duplicate" in run.pending()["reason"]
-    assert "Outcome unknown" in observations(run)[0]
+    assert "Outcome unknown" in observations(run)[0] and outcomes(run) == ["unknown", "waiting"]
 
 
 @pytest.mark.parametrize(

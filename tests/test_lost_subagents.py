@@ -9,7 +9,17 @@ import pytest
 from onceward import Agent, OncewardError, tool
 from onceward.core import sizes
 from onceward.testing import Scenario, call
-from tests.support import eventually, handle, observations, outcomes, reset_scenario, signal
+from onceward.workflows import parent
+from onceward.workflows.children import Children
+from tests.support import (
+    eventually,
+    handle,
+    history,
+    observations,
+    outcomes,
+    reset_scenario,
+    signal,
+)
 from tests.test_rewinds import NO_SIGNALS, Shop, execution_of, finished, refund, tasks_of
 
 ASK = call("clerk", request="Do it.")
@@ -134,7 +144,8 @@ def test_a_write_outlives_the_sub_agent_that_asked_for_it(onceward):
         )
     )
     shop.release.set()
-    assert finished(run).unknown_effects == [] and refunds(run) == [("A", "ok"), ("B", "skipped")]
+    assert finished(run).unknown_effects == []
+    assert refunds(run) == refunds(sub_agent(run)) == [("A", "ok"), ("B", "skipped")]
 
 
 def test_what_it_waited_for_is_withdrawn_when_it_is_terminated(onceward):
@@ -168,6 +179,20 @@ def test_it_cannot_write_once_its_parent_has_gone_on(onceward):
     assert "no longer waits" in finished(child).answer and shop.paid == ["A"]
     with pytest.raises(OncewardError, match=f"is a sub-agent.*{run.run.id}"):
         child.send("Hello.")
+
+
+def test_it_ends_by_itself_if_its_parent_goes_without_a_word(onceward, monkeypatch):
+    monkeypatch.setattr(parent, "FIRST_REMINDER", 0.2)
+    monkeypatch.setattr(Children, "tell", lambda *_: None)
+    shop = Shop()
+    run = onceward.start(
+        office(shop), "Go.", {"lead": [ASK, "."], "clerk": [refund(), "."]}, chat=True
+    )
+    run.result()
+    child = reset_scenario(sub_agent(run), 0)
+    eventually(lambda: "timer_fired" in str(history(child)))
+    onceward.wait(run.run.end())
+    assert "no longer waits" in finished(child).answer and shop.paid == ["A"]
 
 
 def test_its_calls_wait_at_once_and_keep_their_order(onceward):

@@ -8,9 +8,10 @@ import uuid
 import pytest
 from temporalio.api.enums.v1 import ResetReapplyExcludeType
 
-from onceward import Agent, RunCancelled, ToolContext, tool
+from onceward import Agent, Client, RunCancelled, ToolContext, tool
 from onceward.client import lineage
-from onceward.testing import call
+from onceward.runtime.worker import serving
+from onceward.testing import Scenario, ScriptedModel, call
 from tests.support import eventually, handle, history, observations, reset_scenario, signal
 
 NO_SIGNALS = {
@@ -96,6 +97,40 @@ def test_a_done_write_is_not_asked_for_again_and_keeps_its_approver(onceward, op
         assert finished(run).answer == "Done." and shop.paid == ["A"]
         [entry] = run.calls
         assert entry["outcome"] == "ok" and entry["decisions"][0]["by"] == "ops"
+
+
+@pytest.mark.parametrize("first_task", [0, 1, -1])
+def test_an_approval_given_after_a_reset_is_not_used_again_by_the_next(onceward, first_task):
+    shop = Shop(approval=True)
+    run = onceward.start(shop.agent, "Go.", [refund(), "Done."])
+    run.pending()
+    run = reset_scenario(run, first_task)
+    eventually(lambda: "onceward.survey" in str(history(run)))
+    run.approve(arguments={"order": "B"})
+    finished(run)
+    second = execution_of(run)
+    for task in reversed(range(tasks_of(run))):
+        run = reset_scenario(run, task, second)
+        if (status := run.until(lambda s: s["pending"] or s["state"] == "done"))["pending"]:
+            assert status["pending"][0]["reason"].count('"B"') <= 1
+            onceward.wait(run.run.cancel())
+        done = [c["arguments"]["order"] for c in run.calls if c["outcome"] == "ok"]
+        assert shop.paid == done == ["B"], task
+
+
+def test_the_audit_has_an_abandoned_write_before_any_worker_has_read_it(onceward):
+    shop, model = Shop(), onceward.enter(ScriptedModel(obey))
+    client = Client(onceward.temporal, str(uuid.uuid4()))
+    run = Scenario(onceward, client, onceward.wait(client.start("A")), model)
+
+    async def work():
+        agent = Agent("a", tools=shop.agent.tools, model=model.model())
+        async with serving(onceward.temporal, [agent], client.task_queue):
+            await run.run.result()
+
+    onceward.wait(work())
+    run.reset()
+    assert [(c["outcome"], c["abandoned"]) for c in run.calls] == [("ok", True)]
 
 
 def test_resets_of_resets(onceward):

@@ -105,8 +105,11 @@ class AgentWorkflow:
     def receipt(self, message_id: str) -> str | bool | None:
         """False while it is too early to say."""
         state = self.conversation.state
-        return False if state.gap and not self.conversation.closed else state.receipt(message_id)
+        if state.gap and not self.conversation.closed:
+            return False
+        taken_in = state.receipt(message_id)
+        return workflow.info().run_id if taken_in == "" else taken_in
 
     @workflow.query(name=names.STATE_QUERY)
     def state(self) -> Json:
-        return self.conversation.state.closed().dump()
+        return self.conversation.state.closed().leaving(workflow.info().run_id)

@@ -28,6 +28,8 @@ MINUTE = timedelta(minutes=1)
 HELPER_RETRY = RetryPolicy(maximum_attempts=5)
 NOTIFY_RETRY = RetryPolicy(maximum_attempts=20, maximum_interval=5 * MINUTE)
 
+ALTERED = "validation changed the edit, so the call waits again, under a new id"
+
 Answer = wire.Approve | wire.Reject
 # The plan is the one to run, and the JSON is what the approver typed in its place.
 Ruling = tuple[wire.Decision, Runnable, Json | None]
@@ -102,6 +104,8 @@ class Approvals:
 
     def _close(self, wait: Approval, decision: wire.Decision) -> wire.Decision:
         self._decided[wait.id] = decision
+        if "edit" not in decision:
+            self._problems.pop(wait.id, None)
         for late in self._answers.pop(wait.id):
             self._state.ignore(approvals.signal_name(late), approvals.too_late(decision))
         self._waits.close(wait, {"kind": "decision", **decision})
@@ -114,7 +118,7 @@ class Approvals:
         request: ReplanRequest = {
             "caller": origin.caller,
             "tool": plan.tool,
-            "arguments": answer.arguments,
+            "arguments": approvals.unmasked(answer.arguments, plan.raw or {}),
         }
         try:
             edited = parsing.plan(await _check(names.REPLAN, request))
@@ -123,6 +127,9 @@ class Approvals:
             elif effect_of(edited) != effect_of(plan):
                 problem = "the tool's effect class has changed since the call was planned"
             else:
+                self._problems.pop(answer.id, None)
+                if approvals.is_altered(answer.arguments, edited.arguments):
+                    self._problems[answer.id] = ALTERED
                 return edited
         except ActivityError as error:
             problem = f"the arguments could not be checked: {error.cause}"

@@ -182,7 +182,7 @@ class Conversation:
         is_due = info.is_continue_as_new_suggested() and self.has_asked
         # Continuing as new ends a cron schedule, so a firing puts it off while it can.
         if is_due and (self.format1.applies() or not info.cron_schedule or self.is_nearly_full()):
-            workflow.continue_as_new({"resume": self.state.dump()})
+            workflow.continue_as_new({"resume": self.state.leaving(info.run_id)})
         self.has_asked = True
 
     def status(self) -> wire.Status:

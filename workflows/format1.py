@@ -114,10 +114,10 @@ class Format1:
         if ledger := result.get("ledger"):
             data = format1.journal(ledger, "", state.turns)
             vars(self._remnant).update(format1.remnant(ledger))
-        state.journal = theirs = _journal(data)
+        state.journal = theirs = _journal(data) if data else mine
         theirs.done_in = dict.fromkeys(theirs.done_in, state.turns)
         theirs.never_matched, theirs.rewinds = mine.never_matched, mine.rewinds + theirs.rewinds
-        if mine.rewind:
+        if mine.rewind and data:
             theirs.take_over([e for e in mine.entries.values() if e.abandoned], mine.rewind)
         self._took_back()
 

@@ -32,14 +32,15 @@ def takes_any_input(method: Method) -> Method:
     return method
 
 
-def decoded(values: Sequence[Any]) -> list[Any]:
-    return [_decode(value) for value in values if value is not NO_INPUT]
+def decoded(values: Sequence[Any], is_signal: bool = False) -> list[Any]:
+    return [_decode(value, is_signal) for value in values if value is not NO_INPUT]
 
 
-def _decode(value: Any) -> Any:
+def _decode(value: Any, is_signal: bool) -> Any:
     if not isinstance(value, RawValue):
         return value
-    if value.payload.metadata.get("encoding") == names.ENCRYPTED and format1.is_past():
+    is_encrypted = value.payload.metadata.get("encoding") == names.ENCRYPTED
+    if is_encrypted and (not is_signal or format1.is_past()):
         raise Unreadable("This worker's ONCEWARD_ENCRYPTION_KEYS do not open the run's data.")
     try:
         return workflow.payload_converter().from_payload(value.payload)

@@ -8,7 +8,7 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
 from onceward.core import names
-from onceward.core.payloads import Disowned, Request, Results, Rewound, ToChild, Withdrawal
+from onceward.core.payloads import Disowned, Reminder, Request, Results, Rewound, ToChild
 from onceward.core.plans import Runnable
 from onceward.core.records import Record, dump
 from onceward.core.state import State
@@ -16,8 +16,8 @@ from onceward.workflows.background import deliver
 from onceward.workflows.cancellation import is_cancelled, to_the_end
 from onceward.workflows.origin import Origin
 
-# A parent that closes in mid-request says nothing, so a withdrawal is repeated until it fails.
-WITHDRAWAL_INTERVAL = 60
+# A parent that closes in mid-request may say nothing, so it is reminded until that fails.
+FIRST_REMINDER = 60
 
 
 class Parent:
@@ -77,11 +77,21 @@ class Parent:
             return bool(self._results[request.id]) or self._disowned or rewound
 
         await self._send(request)
-        await workflow.wait_condition(lambda: is_over() or origin.withdrawn or is_cancelled())
-        while not is_over():
-            await self._send(Withdrawal(request.id, request.sender))
+        delay, has_withdrawn = FIRST_REMINDER, False
+
+        def must_withdraw() -> bool:
+            return not has_withdrawn and (origin.withdrawn or is_cancelled())
+
+        while True:
             with contextlib.suppress(TimeoutError):
-                await workflow.wait_condition(is_over, timeout=WITHDRAWAL_INTERVAL)
+                await workflow.wait_condition(
+                    lambda: is_over() or must_withdraw(), timeout=delay, timeout_summary="Request"
+                )
+            if is_over():
+                break
+            has_withdrawn = has_withdrawn or must_withdraw()
+            await self._send(Reminder(request.id, request.sender, has_withdrawn))
+            delay *= 2
         return self._results.pop(request.id)
 
     async def _send(self, message: Record) -> None:

@@ -9,7 +9,7 @@ from temporalio import workflow
 from onceward.core import approvals, names
 from onceward.core.journal import CANCELLED
 from onceward.core.messages import ToolMessage, observation
-from onceward.core.payloads import Disowned, Request, Results, Rewound, ToParent, Withdrawal
+from onceward.core.payloads import Disowned, Reminder, Request, Results, Rewound, ToParent
 from onceward.core.plans import Delegation, Write
 from onceward.core.records import dump
 from onceward.core.text import clip, show
@@ -31,8 +31,8 @@ async def serve(conversation: Conversation, request: ToParent) -> None:
     child = conversation.children.running.get(request.sender)
     if child is None:
         return conversation.children.tell(request.sender, Disowned())
-    if isinstance(request, Withdrawal):
-        if request.id in child.active:
+    if isinstance(request, Reminder):
+        if request.withdraws and request.id in child.active:
             child.active[request.id].withdrawn = True
         return None
     child.links[request.id] = request.after

@@ -4,7 +4,6 @@ import asyncio
 from dataclasses import asdict
 from datetime import timedelta
 
-from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
@@ -28,17 +27,19 @@ PREDECESSOR_RETRY = RetryPolicy(maximum_interval=timedelta(seconds=15))
 class Rewinds:
     def __init__(self, state: State, is_old: bool) -> None:
         self._state = state
-        # Only activities compare this, so a later reset that replays it changes no decision.
-        self._execution = workflow.info().run_id
         self._noticed = 0
         self._surveying: asyncio.Task[None] | None = None
         self.format1 = Format1(state, is_old, self.notice)
 
-    def notice(self) -> None:
-        """The history was reset."""
+    def notice(self, execution: str | None = None) -> None:
+        """The history was reset. Only an activity's result may say which execution this is.
+
+        `info.run_id` would also be the new one while a later reset replays this. And a signal
+        that such a reset delivers is handled before the seed changes, so it could clear a write.
+        """
         self._noticed += 1
         self._state.must_survey = True
-        self._state.execution = self._execution
+        self._state.execution = execution or self._state.execution
 
     @property
     def is_behind(self) -> bool:
@@ -67,6 +68,7 @@ class Rewinds:
         except ActivityError:
             survey = Survey()
         state.take_over(survey)
+        state.execution = survey.execution or state.execution
         count_unknown(sum(entry.stage == "unknown" for entry in survey.entries))
         state.must_survey = noticed != self._noticed
 

@@ -69,6 +69,7 @@ class CallRunner:
         self.action: Action = Judge()
         self.asking: asyncio.Task[Ruling] | None = None
         self.edited = False
+        self._looked_at = 0.0
         self._altered: list[Risk] = []
         self._activities = (f"{self.id}.{number}" for number in itertools.count(1))
         self._reported: tuple[ToolMessage | None, str | None] = (None, None)
@@ -137,12 +138,7 @@ class CallRunner:
             case Dispatch():
                 return await self._dispatch()
             case LookUp(not_before):
-                if not_before is not None:
-                    delay = max(not_before - workflow.time(), 0) + 0.01
-                    await workflow.sleep(delay, summary="Settling")
-                began, activity = workflow.time(), next(self._activities)
-                reply = await look_up(self._request(), activity)
-                return self._attempted(reply, activity, began)
+                return await self._look_up(not_before)
         assert_never(action)
 
     def _judge(self) -> Event:
@@ -231,6 +227,18 @@ class CallRunner:
             reply = await dispatch(self._request(), activity, conversation.claims)
         return self._attempted(reply, activity, workflow.time())
 
+    async def _look_up(self, not_before: float | None) -> Event:
+        """No branch rests on the clock. A query can make the SDK run ahead with a stale one."""
+        if not_before is None:
+            self._looked_at = workflow.time()
+            is_old = self.entry.suspicion == "open" and self.conversation.format1.applies()
+            began = self._looked_at if is_old else 0
+        else:
+            await workflow.sleep(max(not_before - self._looked_at, 0) + 0.01, summary="Settling")
+            began = not_before
+        activity = next(self._activities)
+        return self._attempted(await look_up(self._request(), activity), activity, began)
+
     def _request(self) -> ToolRequest:
         entry, origin, state = self.entry, self.origin, self.state
         assert not isinstance(self.plan, Delegation)
@@ -247,7 +255,7 @@ class CallRunner:
             parsed = parsing.tool_reply(outcome)
             outcome = parsed.outcome
             if isinstance(outcome, Misplaced):
-                self.conversation.rewinds.notice()
+                self.conversation.rewinds.notice(outcome.execution)
             elif not isinstance(outcome, NotFound):
                 self._reported = (outcome.result, parsed.ref)
         workers = tuple(self.conversation.claims.pop(activity, ()))

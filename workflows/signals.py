@@ -15,7 +15,7 @@ def receive(conversation: Conversation, signal: str, raw: Sequence[Any]) -> ToPa
     """Gives back a sub-agent's request, which takes time to serve."""
     state = conversation.state
     try:
-        match signal, decoded(raw):
+        match signal, decoded(raw, is_signal=True):
             case "approve", values:
                 conversation.approvals.receive(wire.parse(wire.Approve, *values))
             case "reject", values:

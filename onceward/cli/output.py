@@ -9,8 +9,8 @@ from onceward.core import wire
 from onceward.core.text import Json, clip, one_line, printable, show
 
 MARKS = {
-    "abandoned": "made before a reset, and not asked for again",
-    "recorded": "not run again: this is the result from before the rewind",
+    "abandoned": "made before a reset",
+    "recorded": "not run again: this is the result from before a reset or a lost sub-agent",
 }
 
 

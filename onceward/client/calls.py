@@ -17,7 +17,8 @@ class CallRecord:
     plan: Plan
     tainted: bool
     request: str | None = None  # The sub-agent's, if this run made the call for one.
-    last: HistoryEvent | None = None  # None while it is only planned.
+    last: HistoryEvent | None = None  # That told something new. None while it is only planned.
+    began: HistoryEvent | None = None  # Its last dispatch.
     dispatched: ToolRequest | None = None
     result: ToolMessage | None = None  # Whole, where the entry's may be cut.
     workers: list[str] = field(default_factory=list)  # Those that claimed it.

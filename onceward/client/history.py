@@ -1,6 +1,5 @@
 """Reading a run's history: as events for whoever watches, and as entries for the audit."""
 
-import bisect
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, cast
@@ -21,7 +20,6 @@ from onceward.core.payloads import (
     ModelRequest,
     Request,
     Results,
-    Survey,
     model_key,
 )
 from onceward.core.text import Json
@@ -30,11 +28,12 @@ _ACTIVITY_ENDS = {
     f"activity_task_{ending}_event_attributes"
     for ending in ("completed", "failed", "timed_out", "canceled")
 }
+_ABOUT_OTHER_EXECUTIONS = (names.PREDECESSOR, names.SURVEY)
 _INTERESTING = {
     number
     for name, number in EventType.items()
     if not name.startswith(("EVENT_TYPE_WORKFLOW_TASK", "EVENT_TYPE_TIMER"))
-}
+} | {EventType.EVENT_TYPE_WORKFLOW_TASK_FAILED}
 
 
 @dataclass
@@ -56,6 +55,7 @@ class Reader:
         self.entries: list[AuditEntry] = []
         self.records: list[CallRecord] = []  # With those that it made for its sub-agents.
         self.scope: str | None = None
+        self.was_rewound = False
         self.asking: tuple[str, ModelRequest] | None = None  # With its activity's id.
         self.children: list[str] = []
 
@@ -69,6 +69,10 @@ class Reader:
         match name.removesuffix("_event_attributes"):
             case "workflow_execution_started":
                 await self._started(event, attributes)
+            case "workflow_task_failed":
+                self.was_rewound |= bool(attributes.new_run_id)
+            case "workflow_execution_terminated" | "workflow_execution_timed_out":
+                self._cut_off(event)
             case "activity_task_scheduled":
                 return await self._scheduled(event, attributes)
             case "activity_task_started":
@@ -93,6 +97,7 @@ class Reader:
 
     async def _started(self, event: HistoryEvent, attributes: Any) -> None:
         self._activities.clear()
+        self._calls.clear()
         self.asking = None
         if attributes.continued_execution_run_id and attributes.attempt == 1:
             state = starts.saved_in([await decode(self._client, attributes.input.payloads)])
@@ -111,6 +116,7 @@ class Reader:
     async def _scheduled(self, event: HistoryEvent, attributes: Any) -> list[Event]:
         activity = _Activity(attributes.activity_type.name, attributes.activity_id, event)
         self._activities[event.event_id] = activity
+        self.was_rewound |= activity.name == names.SURVEY
         if activity.name in (names.ASK_MODEL, names.SHRINK):
             asked = parsing.model_request(await decode(self._client, attributes.input.payloads))
             self.asking, self.scope = (activity.id, asked), asked.caller["scope"]
@@ -121,7 +127,7 @@ class Reader:
             record.entry.update({"arguments": request.call.arguments, "key": request.key})
             record.plan = request.call
             if activity.name != names.RECONCILE:
-                record.dispatched, record.result = request, None
+                record.dispatched, record.began, record.result = request, event, None
                 record.entry.update({"outcome": "running", "time": time_of(event)})
                 return [_event("call", record.entry)]
         return []
@@ -138,15 +144,13 @@ class Reader:
     async def _ended(self, event: HistoryEvent, attributes: Any) -> list[Event]:
         activity = self._activities.pop(attributes.scheduled_event_id)
         latency = round((seconds_of(event) - seconds_of(activity.scheduled)) * 1000, 1)
-        is_read = hasattr(attributes, "result") and activity.name != names.PREDECESSOR
+        is_read = hasattr(attributes, "result") and activity.name not in _ABOUT_OTHER_EXECUTIONS
         reply = await decode(self._client, attributes.result.payloads) if is_read else None
         if activity.name in (names.ASK_MODEL, names.SHRINK):
             problem = "cancelled"
             if failure := getattr(attributes, "failure", None):
                 problem = str(await self._client.data_converter.decode_failure(failure))
             return self._model_ended(activity, reply, problem, latency)
-        if activity.name == names.SURVEY and reply:
-            self._surveyed(parsing.survey(reply))
         if not (record := self._record_of(activity, event)):
             return []
         entry = record.entry
@@ -244,13 +248,19 @@ class Reader:
         except (ValueError, LookupError):
             pass  # The run ignored it too, or a reset delivered it for a call that is gone.
 
-    def _surveyed(self, survey: Survey) -> None:
-        for entry, rest in zip(survey.entries, survey.calls, strict=True):
-            if entry.stage in ("done", "unknown") and entry.result:
-                found = {"tool": entry.tool, "arguments": entry.arguments, "key": entry.key}
-                ending = {"outcome": entry.result["outcome"], "result": entry.result["content"]}
-                call = cast(ToolEntry, {**rest, **found, **ending, "abandoned": True})
-                bisect.insort(self.entries, call, key=lambda other: other.get("time", ""))
+    def _cut_off(self, event: HistoryEvent) -> None:
+        """The execution was ended from outside, so what was under way in it never reports."""
+        for record in self._calls.values():
+            entry = record.entry
+            if entry["outcome"] == "running":
+                # The code of a `once` attempt runs only after a claim.
+                is_unclaimed = (
+                    entry["effect"] == "once" and record.dispatched and not record.workers
+                )
+                did_nothing = entry["effect"] == "read" or is_unclaimed
+                entry["outcome"], record.last = "not run" if did_nothing else "unknown", event
+            elif entry["outcome"] == "waiting":
+                entry["outcome"] = "not run"
 
     def _noted(self, event: HistoryEvent, key: str, note: Json) -> list[Event]:
         kind = note.pop("kind", None)
@@ -267,7 +277,10 @@ class Reader:
                     {"type": "dropped", "run": self._id, "time": time, "text": text}
                 )
             return []
-        entry = self._touch(note.pop("call"), event).entry
+        record = self._calls[note.pop("call")]
+        entry = record.entry
+        if not record.dispatched:  # Otherwise this only words what an activity's end has told.
+            record.last = event
         if kind == "decision":
             entry["decisions"].append(cast(DecisionEntry, {**note, "time": time_of(event)}))
             is_open = note["verdict"] in ("approved", "withdrawn")

@@ -90,6 +90,8 @@ async def decide(client: Client, run_id: str, answer: wire.Approve | wire.Reject
     decision = ruling["decision"]
     if decision and decision != approvals.decision_of(answer):
         raise OncewardError(f"No effect: {approvals.too_late(decision)}.")
+    if decision and ruling["problem"]:
+        raise OncewardError(f"Not yet: {ruling['problem']}. `onceward approvals` shows it.")
     if not decision:
         raise OncewardError(
             f"{answer.id} is still waiting: {ruling['problem'] or 'no decision yet'}"

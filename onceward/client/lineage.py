@@ -92,7 +92,11 @@ async def _predecessor(client: Client, workflow_id: str, start: Beginning) -> st
 
 
 async def listing(
-    client: Client, workflow_id: str, current: str, since: datetime | None = None
+    client: Client,
+    workflow_id: str,
+    current: str,
+    since: datetime | None = None,
+    patience: float = LISTING_PATIENCE,
 ) -> tuple[dict[str, WorkflowExecution], bool]:
     """The executions under the id, all or from a start time on, and whether none is missing.
 
@@ -105,7 +109,7 @@ async def listing(
     if since:
         query += f" AND StartTime >= '{(since - timedelta(seconds=1)).isoformat()}'"
     found: dict[str, WorkflowExecution] = {}
-    deadline, delay = time.monotonic() + LISTING_PATIENCE, 0.005
+    deadline, delay = time.monotonic() + patience, 0.005
     while time.monotonic() < deadline:
         try:
             found = {e.run_id: e async for e in client.list_workflows(query) if e.id == workflow_id}

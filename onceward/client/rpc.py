@@ -52,7 +52,11 @@ async def query(handle: WorkflowHandle[Any, Any], name: str, *args: Any) -> Any:
         raise OncewardError(f"Run {handle.id} cannot be queried: {error.message}") from None
     except RPCError as error:
         if error.status in _NO_POLLER:
-            raise NoWorker(f"No worker answers for {handle.id}. Start `onceward worker`.") from None
+            raise NoWorker(
+                f"No worker answers for {handle.id}. Start `onceward worker`. "
+                f"If one runs, this run has had no task yet, "
+                f"like a cron between firings: `onceward audit` shows its calls."
+            ) from None
         raise
 
 

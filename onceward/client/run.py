@@ -133,8 +133,9 @@ class Run:
         """Stop the run and drop its queued messages. Waits until any write in flight has ended."""
         with rpc.about(self.id):
             handle = self.temporal.get_workflow_handle(self.id)
-            if not (await handle.describe()).close_time:
-                await handle.cancel()
+            if (await handle.describe()).close_time:
+                return await self.status()
+            await handle.cancel()
         try:
             await rpc.query(handle, "status")
         except rpc.NoWorker as error:

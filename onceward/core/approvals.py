@@ -8,7 +8,7 @@ from typing import Any
 
 from onceward.core.messages import ToolMessage, observation
 from onceward.core.plans import Runnable
-from onceward.core.text import clip, code_span, digest, shell_word, show, size_of
+from onceward.core.text import Json, clip, code_span, digest, shell_word, show, size_of
 from onceward.core.wire import Approve, Decision, Pending, Reject
 
 MAX_DETAILS = 16_000
@@ -63,6 +63,19 @@ def is_altered(typed: Any, shown: Any) -> bool:
     with contextlib.suppress(ArithmeticError):
         return Decimal(str(typed)) != Decimal(str(shown))
     return shown not in (typed, MASKED)
+
+
+def unmasked(typed: Json, written: Json) -> Json:
+    """An edit keeps each secret whose mask it leaves under the same name."""
+    kept = {}
+    for name, value in typed.items():
+        if isinstance(value, dict) and isinstance(written.get(name), dict):
+            kept[name] = unmasked(value, written[name])
+        elif value != MASKED:
+            kept[name] = value
+        elif name in written:  # Otherwise it is a default.
+            kept[name] = written[name]
+    return kept
 
 
 def after_edit(plan: Runnable, result: ToolMessage) -> ToolMessage:

@@ -122,6 +122,7 @@ class Unclear(Record):
 class Misplaced(Record):
     """It did not run: the run was reset since the call was cleared."""
 
+    execution: str = ""  # The one that it found itself in.
     kind: Literal["misplaced"] = "misplaced"
 
 
@@ -146,7 +147,7 @@ class Attempted(Record):
     """What came of a dispatch or a look-up, with what only the workflow knows of it."""
 
     outcome: Reported | Unreported
-    began: float = 0
+    began: float = 0  # A look-up began no earlier than this.
     ended: float = 0
     workers: tuple[str, ...] = ()  # The processes that claimed it.
     cancelled: bool = False

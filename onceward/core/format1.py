@@ -80,7 +80,7 @@ def tool_reply(old: Json) -> Json:
             code = "running" if "running" in old else "ended"
             outcome.update(kind="unclear", remaining=old.get("remaining", 0), code=code)
         case "reset":
-            outcome = {"kind": "misplaced"}
+            outcome = {"kind": "misplaced", "execution": old["run"]}
         case "absent":
             outcome = {"kind": "not_found"}
     return {"outcome": outcome, **_without(old, "message", "run", "remaining", "running")}

@@ -185,10 +185,13 @@ class Request(Record, kw_only=True):
     plans: tuple[Annotated[Runnable, Field(discriminator="kind")], ...]
 
 
-class Withdrawal(Record):
+class Reminder(Record):
+    """A request is still open. A parent that no longer knows its sender says so."""
+
     id: str
     sender: str
-    kind: Literal["withdrawal"] = "withdrawal"
+    withdraws: bool
+    kind: Literal["reminder"] = "reminder"
 
 
 class Results(Record):
@@ -211,7 +214,7 @@ class Disowned(Record):
     kind: Literal["disowned"] = "disowned"
 
 
-ToParent = Annotated[Request | Withdrawal, Field(discriminator="kind")]
+ToParent = Annotated[Request | Reminder, Field(discriminator="kind")]
 ToChild = Annotated[Results | Rewound | Disowned, Field(discriminator="kind")]
 
 
@@ -226,9 +229,9 @@ class Sent(Record):
 class Survey(Record):
     """What happened on the branches that resets have abandoned."""
 
+    execution: str | None = None  # The one that it was made for.
     until: float = 0  # The time of the last event that was read.
     entries: tuple[Entry, ...] = ()
-    calls: tuple[Json, ...] = ()  # For the audit: what it shows of each beyond its entry.
     messages: tuple[Sent, ...] = ()
     dropped: tuple[str, ...] = ()  # The receipts of messages that a cancel dropped.
     left_out: int = 0  # Messages for which there was no space.

@@ -54,7 +54,6 @@ def initial_state(given: Sequence[Any], execution: Execution) -> State:
         # If the state names another execution than the server does, that one was reset unnoticed.
         state.must_survey |= execution.previous not in (None, state.execution)
         state.execution = execution.id
-        state.receipts = [(name, taken_in or execution.id) for name, taken_in in state.receipts]
     else:
         start = wire.parse(wire.Start, *given)
         named = start.model_dump(include={"agent", "user", "context"}, exclude_none=True)

@@ -95,8 +95,13 @@ class State:
         return not self.depth or bool(self.remnant and self.remnant.has_own_journal)
 
     def receipt(self, message_id: str) -> str | None:
-        """The execution that took the message."""
+        """The execution that took the message: empty if it is the current one."""
         return dict(self.receipts).get(receipt_for(Sent("", message_id)))
+
+    def leaving(self, execution: str) -> Json:
+        """As the next execution gets it."""
+        receipts = [(name, taken_in or execution) for name, taken_in in self.receipts]
+        return replace(self, receipts=receipts).dump()
 
     def enqueue(self, message: Sent, limit: int = sizes.INBOX) -> None:
         if message.id and self.receipt(message.id) is not None:
@@ -106,7 +111,7 @@ class State:
             raise UsageError(f"over {sizes.INBOX:,} bytes of messages are waiting; send it later")
         self.inbox.append(Queued(message.text, message.id, self.turns + (self.turn is None)))
         if message.id:
-            self.receipts.append((receipt_for(message), self.execution))
+            self.receipts.append((receipt_for(message), ""))
             del self.receipts[:-REMEMBERED_MESSAGE_IDS]
 
     def enqueue_or_ignore(self, message: Sent, limit: int = sizes.INBOX) -> None:

@@ -62,7 +62,7 @@ class OncewardPlugin(SimplePlugin):
             workflows=[AgentWorkflow, RateLimiter],
             activities=[
                 *(model.ask, model.shrink, tools.run, tools.reconcile),
-                *(executions.survey, executions.predecessor),
+                *(executions.read_branches, executions.predecessor),
                 *(
                     helpers.replan,
                     helpers.check_deadline,

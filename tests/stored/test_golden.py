@@ -137,7 +137,7 @@ def migrated(activity, reply):
     data.pop("ref", None)
     data.get("policy", {}).pop("indexed", None)
     outcome = data.get("outcome", {})
-    for changing in ("remaining", "code", "may_run"):
+    for changing in ("remaining", "code", "may_run", "execution"):
         outcome.pop(changing, None)
     if outcome.get("result", {}).get("outcome", "ok") != "ok":
         del outcome["result"]["content"]  # The wording of an error is no stored format.

@@ -1,8 +1,8 @@
-"""Reading the branches that resets have abandoned, and stopping what still works on them."""
+"""Reading the branches that resets have abandoned."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 from temporalio.api.history.v1 import HistoryEvent
 from temporalio.client import Client
@@ -11,16 +11,12 @@ from onceward.client import lineage, rpc
 from onceward.client.calls import CallRecord, seconds_of
 from onceward.client.history import Reader
 from onceward.client.lineage import Beginning
-from onceward.core import effects, entries, names, sizes, starts, wire
-from onceward.core.entries import Entry, Stage
-from onceward.core.journal import fitted
-from onceward.core.messages import ToolMessage, observation
-from onceward.core.payloads import Sent, Survey
+from onceward.core import names, starts, wire
+from onceward.core.payloads import Sent
 from onceward.core.plans import Write
-from onceward.core.text import Json, digest, size_of
 
-_STAGES: dict[str, Stage] = {"ok": "done", "error": "failed", "unknown": "unknown"}
-_FOR_THE_AUDIT = ("type", "run", "time", "call", "effect", "latency_ms", "attempts", "decisions")
+_ENDED = ("error", "unknown")
+_REFUSED = ("rejected", "expired", "cancelled")
 
 
 def _identity(event: HistoryEvent) -> tuple[int, int]:
@@ -31,20 +27,51 @@ def _identity(event: HistoryEvent) -> tuple[int, int]:
 class Branches:
     """All events under a workflow id that the current execution does not descend from."""
 
-    def __init__(self, client: Client, workflow_id: str, scope: str, since: float) -> None:
+    def __init__(
+        self,
+        client: Client,
+        workflow_id: str,
+        scope: str | None = None,  # With one, other conversations under the id are left out.
+        since: float = 0,
+        stop: Callable[[str], Awaitable[None]] | None = None,  # Given each sub-agent, first.
+        patience: float = lineage.LISTING_PATIENCE,
+    ) -> None:
         self._client, self._id, self._scope, self._since = client, workflow_id, scope, since
+        self._stop, self._patience = stop, patience
         self._read: set[tuple[int, int]] = set()
         self._linked: list[str] = []
         self._own_keys: set[str] = set()  # Format 1 made such writes again, under the same key.
         self._redelivered: Counter[str] = Counter()
-        self._found: list[tuple[float, Entry, Json]] = []
+        self._writes: dict[tuple[int, int], CallRecord] = {}
         self._messages: list[tuple[float, Sent]] = []
-        self._dropped: list[str] = []
-        self._cancelled, self._until = False, since
+        self.dropped: list[str] = []  # The receipts of messages that a cancel dropped.
+        self.cancelled, self.complete = False, False
+        self.until = since  # The time of the last event that was read.
 
-    async def survey(self, current: str) -> Survey:
-        listed, complete = await lineage.listing(self._client, self._id, current)
-        line, _ = await lineage.ancestors(self._client, self._id, current)
+    def writes(self) -> list[CallRecord]:
+        """Those that ran, or may have, and those that were refused."""
+        records = sorted(self._writes.values(), key=lambda r: seconds_of(r.last) if r.last else 0)
+        found = [r for r in records if r.entry["outcome"] == "ok" and not r.dispatched]
+        looked_up = {record.entry["key"] for record in found}
+        return [
+            r for r in records if r.entry["outcome"] != "unknown" or r.entry["key"] not in looked_up
+        ]
+
+    def messages(self) -> list[Sent]:
+        """In order. One without an id is left out if a reset has delivered it again."""
+        redelivered, missing = self._redelivered.copy(), []
+        for _, sent in sorted(self._messages, key=lambda found: found[0]):
+            if sent.id is None and redelivered[sent.text]:
+                redelivered[sent.text] -= 1
+            else:
+                missing.append(sent)
+        return missing
+
+    async def read(self, current: str, line: list[Beginning] | None = None) -> None:
+        listed, complete = await lineage.listing(
+            self._client, self._id, current, None, self._patience
+        )
+        line = line or (await lineage.ancestors(self._client, self._id, current))[0]
         unread = {_identity(start.event): start for start in line}
         await self._read_own(unread.pop(_identity(line[-1].event)))
         done = {start.execution for start in line}
@@ -65,7 +92,7 @@ class Branches:
                     await self._read_abandoned(self._id, start)
             except rpc.NoRun:
                 complete = False
-        return self._summary(complete)
+        self.complete = complete
 
     async def _history(self, workflow_id: str, execution: str) -> tuple[list[HistoryEvent], Reader]:
         handle = self._client.get_workflow_handle(workflow_id, run_id=execution)
@@ -79,7 +106,11 @@ class Branches:
     async def _read_own(self, start: Beginning) -> None:
         events, reader = await self._history(self._id, start.execution)
         self._read.update(map(_identity, events))
-        done = [record.entry for record in reader.records if record.entry["outcome"] == "ok"]
+        done = [
+            record.entry
+            for record in reader.records
+            if record.entry["outcome"] == "ok" and record.result
+        ]
         self._own_keys |= {entry["key"] for entry in done if entry["key"]}
         self._follow_links(events)
         for event, is_redelivered in _marking_redeliveries(events):
@@ -107,28 +138,25 @@ class Branches:
 
     async def _read_abandoned(self, workflow_id: str, start: Beginning) -> None:
         events, reader = await self._history(workflow_id, start.execution)
-        if reader.scope not in (None, self._scope):  # Another conversation under the same id.
+        if self._scope and reader.scope not in (None, self._scope):
             return
         for record in reader.records:
-            ended_by = events[-1] if record.entry["outcome"] == "running" else record.last
-            if ended_by and self._is_news(ended_by):
-                self._take_write(record, start.execution, seconds_of(ended_by))
+            self._take_write(record)
         news = [pair for pair in _marking_redeliveries(events) if self._is_news(pair[0])]
         self._read.update(map(_identity, events))
-        self._until = max(self._until, seconds_of(events[-1]))
+        self.until = max(self.until, seconds_of(events[-1]))
         for event, is_redelivered in news:
             if child := event.start_child_workflow_execution_initiated_event_attributes.workflow_id:
-                await self._stop_and_read(child)
+                await self._read_subagent(child)
             elif workflow_id == self._id and not is_redelivered:
                 await self._take_signal(event, start)
         if workflow_id == self._id:
             self._follow_links(events)
 
-    async def _stop_and_read(self, child: str) -> None:
-        """A sub-agent cannot write without its top run, unless it is of format 1."""
+    async def _read_subagent(self, child: str) -> None:
         handle = self._client.get_workflow_handle(child)
-        with contextlib.suppress(rpc.NoRun), rpc.about(child):
-            await handle.terminate(reason="A reset abandoned the call that started it.")
+        if self._stop:
+            await self._stop(child)
         with contextlib.suppress(rpc.NoRun), rpc.about(child):
             latest = (await handle.describe()).run_id
             for start in (await lineage.ancestors(self._client, child, latest))[0]:
@@ -143,73 +171,24 @@ class Branches:
         ):
             self._messages.append((seconds_of(event), sent))
         elif event.HasField("workflow_execution_cancel_requested_event_attributes"):
-            self._cancelled = True
-        elif self._cancelled and names.NOTE_MEMO in notes:
+            self.cancelled = True
+        elif self.cancelled and names.NOTE_MEMO in notes:
             note = await rpc.decode(self._client, [notes[names.NOTE_MEMO]])
             if note and note["kind"] == "dropped":
-                self._dropped += [receipt for receipt, _ in note["messages"]]
+                self.dropped += [receipt for receipt, _ in note["messages"]]
 
-    def _take_write(self, record: CallRecord, execution: str, time: float) -> None:
-        plan, shown = record.plan, record.entry
-        result = _result_of(record, execution)
-        if not (isinstance(plan, Write) and result) or shown["key"] in self._own_keys:
+    def _take_write(self, record: CallRecord) -> None:
+        outcome, last = record.entry["outcome"], record.last
+        if not (isinstance(record.plan, Write) and last and self._is_news(last)):
             return
-        entry = Entry(
-            id="w" + digest(execution, record.request, shown["call"], length=11),
-            agent=record.dispatched.caller["agent"] if record.dispatched else "",
-            stage=_STAGES.get(result["outcome"], "not_run"),
-            key=shown["key"] or "",
-            result=result,
-            request=record.request,
-            tainted=record.tainted,
-            settles_at=time + effects.attempt_timeout(plan) + effects.SETTLING_DELAY,
-            workers=tuple(record.workers),
-            **entries.describing(plan),
-        )
-        self._found.append((time, entry, {name: dict(shown)[name] for name in _FOR_THE_AUDIT}))
-
-    def _summary(self, complete: bool) -> Survey:
-        self._found.sort(key=lambda found: found[0])
-        kept = fitted([entry for _, entry, _ in self._found])
-        shown = {entry.id: rest for _, entry, rest in self._found}
-        messages, space, left_out = [], sizes.INBOX, 0
-        for _, sent in sorted(self._messages, key=lambda found: found[0]):
-            if sent.id is None and self._redelivered[sent.text]:
-                self._redelivered[sent.text] -= 1
-            elif (space := space - size_of(sent.text) - 250) >= 0:
-                messages.append(sent)
-            else:
-                left_out += 1
-        return Survey(
-            self._until,
-            tuple(kept),
-            tuple(shown[entry.id] for entry in kept),
-            tuple(messages),
-            tuple(self._dropped),
-            left_out,
-            self._cancelled,
-            complete and len(kept) == len(self._found),
-        )
-
-
-def _result_of(record: CallRecord, execution: str) -> ToolMessage | None:
-    """How a write ended on its branch. None if it came to nothing that matters."""
-    outcome, request = record.entry["outcome"], record.dispatched
-    if outcome in ("rejected", "expired", "cancelled"):
-        return observation(outcome, "Not run.")  # type: ignore[arg-type]
-    if outcome == "ok" and record.result:  # Not one that got a recorded result itself.
-        return record.result
-    if request is None:
-        return None
-    if outcome == "error":
-        return observation("error", "Error.")
-    # An attempt runs only where it was cleared, and a `once` attempt only after a claim.
-    may_have_begun = request.execution == execution and (
-        record.workers or record.entry["effect"] == "idempotent"
-    )
-    if outcome == "unknown" or (outcome == "running" and may_have_begun):
-        return effects.unknown("it was under way when the run was reset, or did not report")
-    return None
+        # A call that got a recorded result has none of its own.
+        has_run = record.result if outcome == "ok" else record.dispatched and outcome in _ENDED
+        is_same_effect = record.plan.idempotent and record.entry["key"] in self._own_keys
+        if (has_run or outcome in _REFUSED) and not is_same_effect:
+            # Branches that part in mid-write each have an ending for it. A result says most.
+            write = _identity(record.began or last)
+            if write not in self._writes or outcome == "ok":
+                self._writes[write] = record
 
 
 def _marking_redeliveries(events: list[HistoryEvent]) -> Iterator[tuple[HistoryEvent, bool]]:
