@@ -102,19 +102,18 @@ class Journal:
 
     def risks(self, plan: Write, since_turn: int) -> list[Risk]:
         """How the write may duplicate another. Turns from `since_turn` on are one request."""
-        fingerprint, risks = plan.fingerprint, []
-        if plan.idempotent and fingerprint in self.open_keys:  # The service will deduplicate.
-            return []
-        if unknown := [entry for entry in self._where("unknown") if entry.tool == plan.tool]:
+        key = self.key(plan.fingerprint)
+        # The service will deduplicate it with these, and with nothing else.
+        retried = [e for e in self._where("unknown") if plan.idempotent and e.key == key]
+        risks = []
+        if not retried and (unknown := [e for e in self._where("unknown") if e.tool == plan.tool]):
             risks.append(Risk("unknown", unknown[-1].id))
-        if fingerprint in self.never_matched:
-            risks.append(Risk("repeat", self.key(fingerprint)))
-        elif fingerprint in self.done_in and not plan.repeatable:
-            recent = self.done_in[fingerprint] >= since_turn
-            risks.append(Risk("repeat", self.key(fingerprint), asks=recent))
+        if all(entry.abandoned for entry in retried):  # Those were meant for another branch.
+            risks += self._risks_of_repeating(plan, since_turn)
         if self.rewind:
             about = str(self.rewinds)
-            if unmatched := sorted(self.unmatched(), key=lambda entry: entry.tool != plan.tool):
+            if unmatched := [entry for entry in self.unmatched() if entry not in retried]:
+                unmatched.sort(key=lambda entry: entry.tool != plan.tool)
                 risks.append(Risk("unmatched", about, listed(unmatched)))
             refusals = self._where("not_run", abandoned=True)
             if refused := [entry for entry in refusals if entry.tool == plan.tool]:
@@ -123,6 +122,15 @@ class Journal:
                 risks.append(Risk("cancelled", about))
             if self.rewind.unreadable:
                 risks.append(Risk("unreadable", about))
+        return risks
+
+    def _risks_of_repeating(self, plan: Write, since_turn: int) -> list[Risk]:
+        fingerprint, risks = plan.fingerprint, []
+        if fingerprint in self.never_matched:
+            risks.append(Risk("repeat", self.key(fingerprint)))
+        elif fingerprint in self.done_in and not plan.repeatable:
+            recent = self.done_in[fingerprint] >= since_turn
+            risks.append(Risk("repeat", self.key(fingerprint), asks=recent))
         return risks
 
     def _unknown_twin(self, entry: Entry) -> Entry | None:
