@@ -80,8 +80,8 @@ def advance(entry: Entry, event: Event) -> tuple[Entry, Action]:
             return go("cleared", Judge(), paced=False, dispatches=0, **changes)
         case "cleared", Paced():
             return go("cleared", Judge(), paced=True)
-        case "planned" | "asked" | "cleared", Recorded(result=result):
-            return end("done", result)
+        case "planned" | "asked" | "cleared", Recorded(key=key, result=result):
+            return go("done", Report(result), result=result, key=key)
         case "planned" | "cleared", Suspected(settles_at, workers):
             return go("looking", LookUp(), suspicion="open", settles_at=settles_at, workers=workers)
         case "planned" | "asked" | "cleared", Stopped(result):
