@@ -167,16 +167,19 @@ class Journal:
         others = [e for e in self.entries.values() if e.key == entry.key and e.id != entry.id]
         # Calls of an idempotent tool under one key are one effect.
         earlier = [e for e in others if e.stage == "unknown" and entry.effect == "idempotent"]
+        is_current = entry.key == self.key(fingerprint)  # If not, an abandoned branch has spent it.
         if entry.stage == "unknown":
-            self.open_keys[fingerprint] = entry.key
+            if is_current:
+                self.open_keys[fingerprint] = entry.key
             if earlier or (entry.suspicion == "open" and others):
                 del self.entries[entry.id]
         elif outcome == "ok" or (outcome == "error" and not earlier):
             found_again = [e for e in others if e.stage == "done" and e.abandoned]
             for same in earlier + found_again:
                 del self.entries[same.id]
-            self.open_keys.pop(fingerprint, None)
-            self._count(fingerprint)
+            if is_current:
+                self.open_keys.pop(fingerprint, None)
+                self._count(fingerprint)
 
     def _count(self, fingerprint: str) -> None:
         self.counts[fingerprint] = self.counts.get(fingerprint, 0) + 1
