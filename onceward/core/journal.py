@@ -96,8 +96,9 @@ class Journal:
     def judge(self, entry: Entry, plan: Write, own: list[Risk], since_turn: int) -> Event:
         if recorded := self.recorded(plan.fingerprint):
             return recorded
-        if plan.reconciles and not entry.suspicion and (twin := self._unknown_twin(entry)):
-            return Suspected(twin.settles_at, twin.workers)
+        twins = self._unknown_twins(self.key(plan.fingerprint))
+        if plan.reconciles and not entry.suspicion and twins:
+            return Suspected(twins[0].settles_at, twins[0].workers)
         return Judged((*own, *self.risks(plan, since_turn)))
 
     def risks(self, plan: Write, since_turn: int) -> list[Risk]:
@@ -133,9 +134,9 @@ class Journal:
             risks.append(Risk("repeat", self.key(fingerprint), asks=recent))
         return risks
 
-    def _unknown_twin(self, entry: Entry) -> Entry | None:
-        twins = (twin for twin in self.unmatched() if twin.fingerprint == entry.fingerprint)
-        return next((twin for twin in twins if twin.stage == "unknown"), None)
+    def _unknown_twins(self, key: str) -> list[Entry]:
+        """A look-up under one key says nothing of an identical write under another."""
+        return [twin for twin in self.unmatched() if twin.stage == "unknown" and twin.key == key]
 
     # Recording what happens to it.
 
@@ -147,7 +148,7 @@ class Journal:
             entry = replace(entry, key=self.key(fingerprint), doubt=doubt)
         entry, action = advance(entry, event)
         self.entries[entry.id] = entry
-        if twin := self._unknown_twin(entry):
+        for twin in self._unknown_twins(entry.key)[:1]:
             if stage_before == "looking" and (
                 entry.stage == "done" or entry.suspicion == "refuted"
             ):
