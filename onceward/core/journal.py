@@ -148,20 +148,27 @@ class Journal:
             entry = replace(entry, key=self.key(fingerprint), doubt=doubt)
         entry, action = advance(entry, event)
         self.entries[entry.id] = entry
-        for twin in self._unknown_twins(entry.key)[:1]:
-            if stage_before == "looking" and (
-                entry.stage == "done" or entry.suspicion == "refuted"
-            ):
-                del self.entries[twin.id]
-            elif entry.stage == "started":  # It takes the twin's place, and its key.
-                self.entries[twin.id] = replace(twin, abandoned=False)
         if isinstance(event, Recorded):
             del self.entries[event.twin]
-        elif isinstance(action, Report):
-            self._settle(entry, action.result)
+        else:
+            self._match_unknown_twin(entry, has_looked=stage_before == "looking")
+            if isinstance(action, Report):
+                self._settle(entry, action.result)
         if isinstance(action, Report):
             self._retire(entry, turn)
         return entry, action
+
+    def _match_unknown_twin(self, entry: Entry, has_looked: bool) -> None:
+        if not (twins := self._unknown_twins(entry.key)):
+            return
+        twin = twins[0]
+        is_found = entry.stage == "done" and not twin.suspicion
+        if has_looked and (is_found or entry.suspicion == "refuted"):
+            del self.entries[twin.id]
+        elif entry.stage == "started":  # What a look-up finds from now on may be this call's.
+            self.entries.update({t.id: replace(t, suspicion="unsettled") for t in twins})
+        elif entry.stage in ("done", "unknown") and twin.suspicion:  # It takes the twin's place.
+            self.entries[twin.id] = replace(twin, abandoned=False)
 
     def _settle(self, entry: Entry, result: ToolMessage) -> None:
         fingerprint, outcome = entry.fingerprint, result["outcome"]
