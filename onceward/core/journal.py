@@ -227,7 +227,8 @@ class Journal:
                 self.open_keys[entry.fingerprint] = entry.key
             elif self.open_keys.get(entry.fingerprint) in spent:
                 del self.open_keys[entry.fingerprint]
-            if _matters(entry):
+            found = [(e.key, e.result) for e in self._where("done", abandoned=True)]
+            if _matters(entry) and (entry.key, entry.result) not in found:
                 self.entries[entry.id] = replace(entry, abandoned=True)
         self._begin(rewind)
 
