@@ -216,11 +216,12 @@ class Journal:
     def take_over(self, entries: Iterable[Entry], rewind: Rewind) -> None:
         """Learn what happened on the branches that a reset abandoned."""
         entries = list(entries)
-        spent = {entry.key for entry in entries if entry.stage in ("done", "failed")}
+        done = {entry.key for entry in entries if entry.stage == "done"}
+        spent = done | {entry.key for entry in entries if entry.stage == "failed"}
         for entry in entries:
             while self._fresh_key(entry.fingerprint) in spent:
                 self._count(entry.fingerprint)
-            is_known = entry.effect == "idempotent" and entry.key in spent
+            is_known = entry.effect == "idempotent" and entry.key in done
             if entry.stage == "unknown" and is_known:
                 continue
             if entry.stage == "unknown" and entry.key not in spent:
