@@ -168,7 +168,7 @@ class Journal:
         elif entry.stage == "started":  # What a look-up finds from now on may be this call's.
             self.entries.update({t.id: replace(t, suspicion="unsettled") for t in twins})
         elif entry.stage in ("done", "unknown") and twin.suspicion:  # It takes the twin's place.
-            self.entries[twin.id] = replace(twin, abandoned=False)
+            self.entries[twin.id] = replace(twin, abandoned=False, request=None)
 
     def _settle(self, entry: Entry, result: ToolMessage) -> None:
         fingerprint, outcome = entry.fingerprint, result["outcome"]
@@ -285,7 +285,7 @@ class Journal:
         if entry.stage == "done":
             _remember(self.never_matched, entry.fingerprint, self.rewinds)
         if entry.stage == "unknown":
-            self.entries[entry.id] = replace(entry, abandoned=False)
+            self.entries[entry.id] = replace(entry, abandoned=False, request=None)
         else:
             del self.entries[entry.id]
 
