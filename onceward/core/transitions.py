@@ -74,7 +74,8 @@ def advance(entry: Entry, event: Event) -> tuple[Entry, Action]:
         case "planned" | "cleared", Judged() if not entry.paced:
             return go("cleared", Pace())
         case "cleared", Judged():
-            return go("started", Dispatch(), dispatches=entry.dispatches + 1, suspicion=None)
+            dispatches = entry.dispatches + 1
+            return go("started", Dispatch(), dispatches=dispatches, suspicion=None, settles_at=None)
         case "asked", Approved(edited):
             changes = describing(edited) if edited else {}
             return go("cleared", Judge(), paced=False, dispatches=0, **changes)
