@@ -179,6 +179,8 @@ class Journal:
         if entry.stage == "unknown":
             if is_current:
                 self.open_keys[fingerprint] = entry.key
+            if earlier and entry.suspicion != "open":
+                self.entries[earlier[0].id] = _with_retry(earlier[0], entry)
             if earlier or (entry.suspicion == "open" and others):
                 del self.entries[entry.id]
         elif outcome == "ok" or (outcome == "error" and not earlier):
@@ -288,6 +290,14 @@ class Journal:
             self.entries[entry.id] = replace(entry, abandoned=False, request=None)
         else:
             del self.entries[entry.id]
+
+
+def _with_retry(first: Entry, retry: Entry) -> Entry:
+    """One unknown effect, which the attempts of either call may yet bring about."""
+    ends = [end for end in (first.settles_at, retry.settles_at) if end is not None]
+    workers = tuple(dict.fromkeys(first.workers + retry.workers))
+    settles_at = max(ends) if len(ends) == 2 else None
+    return replace(first, settles_at=settles_at, workers=workers, request=retry.request)
 
 
 def _matters(entry: Entry) -> bool:
