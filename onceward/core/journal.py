@@ -162,7 +162,8 @@ class Journal:
         if not (twins := self._unknown_twins(entry.key)):
             return
         twin = twins[0]
-        is_found = entry.stage == "done" and not twin.suspicion
+        is_explained = any(e.key == twin.key for e in self._where("done", abandoned=True))
+        is_found = entry.stage == "done" and not (twin.suspicion or is_explained)
         if has_looked and (is_found or entry.suspicion == "refuted"):
             del self.entries[twin.id]
         elif entry.stage == "started":  # What a look-up finds from now on may be this call's.
