@@ -1,20 +1,24 @@
 """The agents that a worker serves, with their models connected and their tools listed."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 
 import orjson
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
+from onceward.activities.planning import plan_call
 from onceward.activities.results import reader_for
 from onceward.agent import Agent, Subagent
 from onceward.core import names, sizes
 from onceward.core.durations import seconds
 from onceward.core.errors import UsageError
 from onceward.core.payloads import Caller, Policy
-from onceward.core.text import show
+from onceward.core.plans import Plan, Write
+from onceward.core.text import Json, show
 from onceward.models.endpoint import BYTES_PER_TOKEN, Endpoint, connection_pool
 from onceward.models.model import Model
 from onceward.runtime.store import Store
@@ -54,6 +58,7 @@ class HostedAgent:
     def __init__(self, agent: Agent, tools: list[Tool], endpoints: list[Endpoint]) -> None:
         self.agent, self.toolbox, self.endpoints = agent, Toolbox(tools), endpoints
         self.instructions = agent.instructions
+        self.namesakes: set[str] = set()  # Names that mean another tool to another agent.
         if agent.output:
             self.instructions += (
                 "\n\nGive your final answer as one JSON object and nothing else. It must match "
@@ -77,6 +82,12 @@ class HostedAgent:
         windows = filter(None, (endpoint.facts.context_window for endpoint in endpoints))
         limits = [window * BYTES_PER_TOKEN * 4 // 5 - overhead for window in windows]
         self._transcript_limit = max(SMALLEST_LIMIT, min([sizes.TRANSCRIPT, *limits]))
+
+    async def plan(self, tool: Tool, raw: Json) -> Plan:
+        plan = await plan_call(tool, raw)
+        if isinstance(plan, Write) and tool.name in self.namesakes:
+            return replace(plan, has_namesake=True)
+        return plan
 
     def offer(self, endpoint: Endpoint, hidden: frozenset[str]) -> list[orjson.Fragment]:
         described = self._described[endpoint.api]
@@ -123,6 +134,12 @@ class Catalog:
                     f"Agent {agent.name}: the tool name {names.READ_RESULT} is reserved."
                 )
             self.hosted[agent.name] = HostedAgent(agent, [*tools, read_result], endpoints)
+        tools = [
+            tool for hosted in self.hosted.values() for tool in hosted.toolbox.by_name.values()
+        ]
+        meanings = Counter(name for name, _ in {(tool.name, id(tool.handler)) for tool in tools})
+        for hosted in self.hosted.values():
+            hosted.namesakes = {name for name, count in meanings.items() if count > 1}
         for agent in with_subagents(agents):
             # A sub-agent spends its parent's money.
             for spender in with_subagents([agent]) if agent.limits.max_cost_usd else []:

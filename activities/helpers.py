@@ -11,7 +11,7 @@ from temporalio.exceptions import ApplicationError
 
 from onceward.activities import results
 from onceward.activities.catalog import Catalog
-from onceward.activities.planning import plan_call, refused
+from onceward.activities.planning import refused
 from onceward.core import approvals, names, wire
 from onceward.core.payloads import ReplanRequest, Reservation
 from onceward.core.records import dump
@@ -27,13 +27,14 @@ class HelperActivities:
     @activity.defn(name=names.REPLAN)
     async def replan(self, given: Any) -> Any:
         request: ReplanRequest = given
-        tool = self._catalog.find(request["caller"]["agent"]).toolbox.by_name.get(request["tool"])
+        hosted = self._catalog.find(request["caller"]["agent"])
+        tool = hosted.toolbox.by_name.get(request["tool"])
         if tool is None:
             return dump(refused(request["tool"], "the tool is no longer available", None))
         if json.dumps(approvals.MASKED) in json.dumps(request["arguments"]):
             problem = "the edit holds the mask of a secret where its value cannot be told: type it"
             return dump(refused(request["tool"], problem, None))
-        return dump(await plan_call(tool, request["arguments"]))
+        return dump(await hosted.plan(tool, request["arguments"]))
 
     @activity.defn(name=names.CHECK_DEADLINE)
     async def check_deadline(self, request: Any) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pydantic import BaseModel
 
 from onceward.activities.catalog import HostedAgent
-from onceward.activities.planning import plan_call, refused
+from onceward.activities.planning import refused
 from onceward.core import sizes, urls
 from onceward.core.messages import AssistantMessage, Call, Message
 from onceward.core.payloads import Calls, Final, Mistake, Said
@@ -102,7 +102,7 @@ async def _plan(
         return refused(name, f"unknown tool {clip(name, 80)}. Available tools: {known}", written)
     if problem:
         return refused(tool.name, problem, written)
-    plan = await plan_call(tool, raw)
+    plan = await hosted.plan(tool, raw)
     if tool.url_argument and not isinstance(plan, Invalid):
         url = str(plan.arguments.get(tool.url_argument))
         return replace(plan, unseen_url=not urls.was_seen(url, hosted.instructions, transcript))

@@ -10,8 +10,8 @@ from onceward.client import rpc
 from onceward.client.branches import Branches
 from onceward.client.calls import CallRecord, seconds_of
 from onceward.core import effects, entries, sizes
+from onceward.core.abandoned import fitted
 from onceward.core.entries import Entry, Stage
-from onceward.core.journal import fitted
 from onceward.core.messages import Outcome, observation
 from onceward.core.payloads import Survey
 from onceward.core.plans import Write

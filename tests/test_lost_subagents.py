@@ -132,6 +132,42 @@ def test_after_it_is_terminated_its_writes_are_told_and_not_made_again(onceward,
     assert '"order": "A"' in lost["result"] and lost["result"].endswith(": ok")
 
 
+def test_a_new_message_does_not_get_the_result_of_a_terminated_run_s_sub_agent_s_write(onceward):
+    shop, clerk = Shop(), Pause(refund(), ".", before=1)
+    run = onceward.start(office(shop), "Go.", {"lead": [ASK, ASK, "."], "clerk": clerk})
+    clerk.reached.wait(60)
+    onceward.wait(handle(run).terminate())
+    run.send("Once more.")
+    assert "may duplicate" in run.approve()["reason"]
+    run.result()
+    assert shop.paid == ["A", "A"] and '"A"} (done)' in run.requests[1]["messages"][-2]["content"]
+
+
+def test_the_top_run_s_model_hears_what_a_sub_agent_was_warned_of(onceward):
+    shop, wording = Shop(), itertools.count()
+    clerk = Pause(lambda: refund(note=str(next(wording))), ".", before=None)
+    run = onceward.start(office(shop), "Go.", {"lead": [ASK, "."], "clerk": clerk})
+    finished(run)
+    run.reset()
+    run.reject()
+    finished(run)
+    assert '"note": "0"' in observations(run)[0] and len(run.requests) == 4
+
+
+def test_another_agent_s_tool_of_the_same_name_does_not_get_the_result(onceward):
+    east, west, order = Shop(), Shop(), ["east"]
+    clerks = [Agent(n, tools=shop.agent.tools) for n, shop in [("east", east), ("west", west)]]
+    lead = Pause(lambda: call(order[0], request="Do it."), ".", before=None)
+    scripts = {"lead": lead, "east": [refund(), "."], "west": [refund(), "."]}
+    run = onceward.start(Agent("lead", tools=[c.as_tool() for c in clerks]), "Go.", scripts)
+    finished(run)
+    order[0] = "west"
+    run.reset()
+    assert "may duplicate" in run.approve()["reason"]
+    finished(run)
+    assert east.paid == west.paid == ["A"]
+
+
 def test_a_write_outlives_the_sub_agent_that_asked_for_it(onceward):
     shop = Shop(hold=True)
     scripts = {"lead": [ASK, "."], "clerk": [[refund("A"), refund("B")], "."]}

@@ -104,6 +104,6 @@ def test_a_saved_conversation_opens_whole():
     state = json.loads(json.dumps(State.load(saved, "saved").dump()))
     assert (state["format"], state["execution"]) == (2, saved["run"])
     assert state["journal"]["scope"] == saved["ledger"]["scope"]
-    assert [{**queued, "since_turn": 1} for queued in saved["inbox"]] == state["inbox"]
+    assert [{"text": q["text"], "id": q["id"]} for q in state["inbox"]] == saved["inbox"]
     for name in ("caller", "chat", "transcript", "receipts", "usage"):
         assert state[name] == saved[name]

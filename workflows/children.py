@@ -24,6 +24,7 @@ class Child:
     active: dict[str, Origin] = field(default_factory=dict)
     writes: list[tuple[str, str]] = field(default_factory=list)  # Each call, and its outcome.
     tainted: bool = False
+    was_warned: bool = False
     forgotten: list[Entry] = field(default_factory=list)
     _awaited: asyncio.Future[Any] | None = None
 

@@ -96,6 +96,8 @@ class Conversation:
             if not state.inbox:
                 return False
             check_cancelled()
+            if news := state.news_before_turn():
+                self.transcript.append(messages.note(news))
             self.transcript.append(state.begin_turn())
             self.result = None
         request = state.transcript[messages.current_request(state.transcript)]

@@ -33,6 +33,7 @@ async def delegate(
     if borrows := format1.applies() and plan.writes:
         format1.lend()
     child, result = await _run_child(conversation, origin, plan, call)
+    origin.was_warned |= child.was_warned
     has_answered = result is not None and result["status"] != "failed"
     if borrows and result is None:
         return Unclear(format1.lose(entry))

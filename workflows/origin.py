@@ -17,5 +17,6 @@ class Origin:
     request: str | None = None  # A sub-agent's.
     writes: bool = False
     withdrawn: bool = False
+    was_warned: bool = False  # Of abandoned writes, in one of its results.
     shares: int = 1  # Sub-agents that may run together, and so share the budget.
     written: dict[str, str] = field(default_factory=dict)  # The call for each fingerprint.

@@ -45,6 +45,7 @@ async def serve(conversation: Conversation, request: ToParent) -> None:
             made = f"{plan.tool} {clip(show(plan.arguments), 300)}"
             child.writes.append((made, results.results[call]["outcome"]))
             child.tainted |= request.tainted
+    child.was_warned |= origin.was_warned
     if request.branch == conversation.branch:
         await deliver(request.sender, names.TO_CHILD_SIGNAL, dump(results))
     del child.active[request.id]

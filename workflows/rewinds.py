@@ -4,6 +4,7 @@ import asyncio
 from dataclasses import asdict
 from datetime import timedelta
 
+from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
@@ -38,7 +39,7 @@ class Rewinds:
         that such a reset delivers is handled before the seed changes, so it could clear a write.
         """
         self._noticed += 1
-        self._state.must_survey = True
+        self._state.was_reset()
         self._state.execution = execution or self._state.execution
 
     @property
@@ -67,8 +68,7 @@ class Rewinds:
             survey = parsing.survey(found)
         except ActivityError:
             survey = Survey()
-        state.take_over(survey)
-        state.execution = survey.execution or state.execution
+        state.take_over(survey, str(workflow.random_seed()))
         count_unknown(sum(entry.stage == "unknown" for entry in survey.entries))
         state.must_survey = noticed != self._noticed
 

@@ -160,8 +160,13 @@ class CallRunner:
         return Stopped(CANCELLED) if is_last_check and is_cancelled() else event
 
     def _recorded(self) -> Recorded | None:
-        is_write = isinstance(self.plan, Write)
-        return self.state.journal.recorded(self.plan.fingerprint) if is_write else None
+        journal = self.state.journal
+        recorded = journal.recorded(self.entry, self.plan) if isinstance(self.plan, Write) else None
+        if recorded and self.origin.withdrawn:  # Nobody waits for it, so it uses up no other's.
+            return (
+                recorded if journal.entries[recorded.twin].request == self.origin.request else None
+            )
+        return recorded
 
     def _is_moot(self) -> bool:
         return self.origin.withdrawn or self._recorded() is not None
@@ -267,8 +272,11 @@ class CallRunner:
             result["write"] = True
         if self.edited and entry.stage != "not_run":
             result = approvals.after_edit(plan, result)
-        if isinstance(plan, Write) and entry.shown and not isinstance(event, Recorded):
-            result = self.state.with_unmatched(result)
+        has_asked = isinstance(plan, Write) and entry.shown and not isinstance(event, Recorded)
+        if has_asked or (isinstance(plan, Delegation) and self.origin.was_warned):
+            warned = self.state.with_unmatched(result, for_own_model=not self.origin.request)
+            self.origin.was_warned |= warned is not result
+            result = warned
         ref = self._reported[1] if result is self._reported[0] else None
         self.show(result, ref)
         if not ref:  # No activity's result says this.

@@ -53,6 +53,7 @@ class _Trail:
             await branches.read(latest, line)
             writes = [record.entry for record in branches.writes()]
             self.abandoned += [call for call in writes if call["outcome"] in ("ok", "unknown")]
+            self.made[:0] = [record.entry for record in branches.recorded if record.request]
             is_cut |= not branches.complete
         entries = [_gap(workflow_id)] if is_cut else []
         for entry in reader.entries:

@@ -44,6 +44,7 @@ class Branches:
         self._redelivered: Counter[str] = Counter()
         self._writes: dict[tuple[int, int], CallRecord] = {}
         self._messages: list[tuple[float, Sent]] = []
+        self.recorded: list[CallRecord] = []  # A sub-agent that got one may outlive its branch.
         self.dropped: list[str] = []  # The receipts of messages that a cancel dropped.
         self.cancelled, self.complete = False, False
         self.until = since  # The time of the last event that was read.
@@ -181,7 +182,9 @@ class Branches:
         outcome, last = record.entry["outcome"], record.last
         if not (isinstance(record.plan, Write) and last and self._is_news(last)):
             return
-        # A call that got a recorded result has none of its own.
+        if "recorded" in record.entry:
+            self.recorded.append(record)
+            return
         has_run = record.result if outcome == "ok" else record.dispatched and outcome in _ENDED
         is_same_effect = record.plan.idempotent and record.entry["key"] in self._own_keys
         if (has_run or outcome in _REFUSED) and not is_same_effect:

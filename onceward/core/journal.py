@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from onceward.core import sizes
+from onceward.core.abandoned import fitted, listed
 from onceward.core.entries import (
     IN_FLIGHT,
     NOT_STARTED,
@@ -24,9 +25,8 @@ from onceward.core.entries import (
 )
 from onceward.core.messages import ToolMessage, observation
 from onceward.core.plans import Write
-from onceward.core.records import dump
 from onceward.core.risks import Risk
-from onceward.core.text import clip, digest, head, show, size_of
+from onceward.core.text import digest, size_of
 from onceward.core.transitions import advance
 from onceward.core.wire import UnknownEffect
 
@@ -34,7 +34,6 @@ T = TypeVar("T")
 
 MAX_COUNTERS = 2000
 MAX_MARKS = 2000
-MAX_SHOWN = 5
 CANCELLED = observation("cancelled", "Not run: the run was cancelled.")
 
 
@@ -59,6 +58,8 @@ class Journal:
     generation: int = 0
     rewinds: int = 0
     rewind: Rewind | None = None
+    branch: str = ""  # After a reset, this keeps its generations apart from other branches'.
+    matches: bool = True  # Not for a message that came after the abandoned writes were made.
 
     def key(self, fingerprint: str) -> str:
         """The same until an identical call has ended with a known outcome."""
@@ -87,14 +88,16 @@ class Journal:
 
     # Judging a write.
 
-    def recorded(self, fingerprint: str) -> Recorded | None:
-        for twin in self.unmatched():
-            if twin.fingerprint == fingerprint and twin.stage == "done" and twin.result:
+    def recorded(self, entry: Entry, plan: Write) -> Recorded | None:
+        for twin in self.unmatched() if self.matches else ():
+            is_same_tool = not plan.has_namesake or twin.agent == entry.agent
+            is_identical = twin.fingerprint == plan.fingerprint and is_same_tool
+            if is_identical and twin.stage == "done" and twin.result:
                 return Recorded(twin.id, twin.key, twin.result)
         return None
 
     def judge(self, entry: Entry, plan: Write, own: list[Risk], since_turn: int) -> Event:
-        if recorded := self.recorded(plan.fingerprint):
+        if recorded := self.recorded(entry, plan):
             return recorded
         twins = self._unknown_twins(self.key(plan.fingerprint))
         if plan.reconciles and not entry.suspicion and twins:
@@ -195,9 +198,11 @@ class Journal:
     def _count(self, fingerprint: str) -> None:
         self.counts[fingerprint] = self.counts.get(fingerprint, 0) + 1
         if len(self.counts) > MAX_COUNTERS:
-            # Forgetting a counter would reuse a key. A new generation changes them all.
-            self.generation += 1
-            self.counts = {}
+            self._renew_keys()  # Forgetting a counter would reuse a key.
+
+    def _renew_keys(self) -> None:
+        own = int(digest(self.generation, self.branch, length=12), 16)
+        self.generation, self.counts = own if self.branch else self.generation + 1, {}
 
     def _retire(self, entry: Entry, turn: int) -> None:
         if entry.stage == "done":
@@ -221,6 +226,7 @@ class Journal:
         entries = list(entries)
         done = {entry.key for entry in entries if entry.stage == "done"}
         spent = done | {entry.key for entry in entries if entry.stage == "failed"}
+        found = {_effect(entry) for entry in self._where("done", abandoned=True)}
         for entry in entries:
             while self._fresh_key(entry.fingerprint) in spent:
                 self._count(entry.fingerprint)
@@ -231,9 +237,9 @@ class Journal:
                 self.open_keys[entry.fingerprint] = entry.key
             elif self.open_keys.get(entry.fingerprint) in spent:
                 del self.open_keys[entry.fingerprint]
-            found = [(e.key, e.result) for e in self._where("done", abandoned=True)]
-            if _matters(entry) and (entry.key, entry.result) not in found:
+            if _matters(entry) and _effect(entry) not in found:
                 self.entries[entry.id] = replace(entry, abandoned=True)
+                found |= {_effect(entry)} if entry.stage == "done" else set()
         self._begin(rewind)
 
     def abandon(self, requests: Collection[str], until_turn: int) -> list[Entry]:
@@ -242,6 +248,7 @@ class Journal:
         for entry in lost:
             self.entries[entry.id] = replace(entry, abandoned=True)
         if lost:
+            self.matches = True
             self._begin(Rewind(until_turn))
         return lost
 
@@ -282,6 +289,8 @@ class Journal:
     def end_rewind(self) -> None:
         for entry in [entry for entry in self.entries.values() if entry.abandoned]:
             self._leave_unmatched(entry)
+        if self.rewind and self.rewind.unreadable:  # Any key may have been spent there.
+            self._renew_keys()
         self.rewind = None
 
     def _leave_unmatched(self, entry: Entry) -> None:
@@ -301,6 +310,11 @@ def _with_retry(first: Entry, retry: Entry) -> Entry:
     return replace(first, settles_at=settles_at, workers=workers, request=retry.request)
 
 
+def _effect(entry: Entry) -> str:
+    """A look-up that is under way at a reset finds the same effect on each branch."""
+    return digest(entry.key, entry.result)
+
+
 def _matters(entry: Entry) -> bool:
     """Whether the entry would have to be taken into account if it were abandoned."""
     outcome = entry.result["outcome"] if entry.result else None
@@ -314,34 +328,5 @@ def _remember(marks: dict[str, T], fingerprint: str, value: T) -> None:
         del marks[next(iter(marks))]
 
 
-def fitted(entries: list[Entry]) -> list[Entry]:
-    """As many as a saved state has space for. Before any is left out, long results are cut."""
-    entries = [replace(entry, arguments=shortened(entry.arguments, 4000)) for entry in entries]
-    if size_of(dump(tuple(entries))) <= sizes.ABANDONED:
-        return entries
-    kept, space = [], sizes.ABANDONED
-    longest = max(100, sizes.ABANDONED // 4 // len(entries))
-    for entry in sorted(entries, key=lambda entry: entry.stage != "unknown"):
-        if (result := entry.result) and size_of(result["content"]) > longest:
-            result = {**result, "content": f"{head(result['content'], longest)} [cut off]"}
-        entry = replace(entry, result=result, arguments=shortened(entry.arguments, longest))
-        if (space := space - size_of(dump(entry))) < 0:
-            break
-        kept.append(entry)
-    return kept
-
-
 def as_effect(entry: Entry) -> UnknownEffect:
     return {"tool": entry.tool, "arguments": entry.arguments, "idempotency_key": entry.key}
-
-
-def listed(entries: list[Entry], limit: int = MAX_SHOWN) -> str:
-    """The calls and how they ended, without their results, which may be untrusted."""
-    calls = []
-    for entry in entries[:limit]:
-        outcome = entry.result["outcome"] if entry.result else entry.stage
-        ending = {"ok": "done", "unknown": "outcome unknown"}.get(outcome, outcome)
-        calls.append(f"{entry.tool} {clip(show(entry.arguments), 300)} ({ending})")
-    if len(entries) > limit:
-        calls.append(f"and {len(entries) - limit} more, which the audit lists")
-    return "; ".join(calls)

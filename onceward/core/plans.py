@@ -53,6 +53,7 @@ class Write(_Valid, kw_only=True):
     idempotent: bool = False
     reconciles: bool = False
     repeatable: bool = False
+    has_namesake: bool = False  # Another agent has a different tool of this name.
 
 
 class Delegation(_Valid, kw_only=True):

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal, cast
 
 from onceward.core import budget, format1, sizes, wire
+from onceward.core.abandoned import MAX_SHOWN, listed
 from onceward.core.budget import Allowance, Turn, Usage
 from onceward.core.errors import UsageError
-from onceward.core.journal import MAX_SHOWN, Journal, Rewind, listed
+from onceward.core.journal import Journal, Rewind
 from onceward.core.messages import Message, ToolMessage, UserMessage
 from onceward.core.payloads import Caller, Policy, Sent, Spend, Survey
 from onceward.core.records import Parser
@@ -30,6 +31,7 @@ class Queued:
     text: str
     id: str | None = None
     since_turn: int = 1  # The first turn that was unanswered when it came.
+    reopens: bool = False  # It came after all that earlier executions did.
 
 
 @dataclass
@@ -135,8 +137,18 @@ class State:
         dropped = set(map(id, messages))
         self.inbox = [message for message in self.inbox if id(message) not in dropped]
 
+    def was_reset(self) -> None:
+        self.must_survey = self.journal.matches = True
+        for queued in self.inbox:
+            queued.reopens = False
+
+    def news_before_turn(self) -> str:
+        """No call for a message that reopens the run can match an abandoned write."""
+        return self._news() if self.inbox[0].reopens else ""
+
     def begin_turn(self) -> UserMessage:
         queued = self.inbox.pop(0)
+        self.journal.matches &= not queued.reopens
         self.turns += 1
         self.turn = Turn(queued.id, queued.since_turn)
         message: UserMessage = {"role": "user", "content": queued.text}
@@ -155,18 +167,20 @@ class State:
 
     def news_of_unmatched(self) -> str:
         """For the model, once: the abandoned writes that no later message can match."""
-        untold = [entry for entry in self.journal.unmatched() if not entry.told]
-        if not (untold and self._ends_a_rewind()):
+        return self._news() if self._ends_a_rewind() else ""
+
+    def _news(self) -> str:
+        if not (untold := [entry for entry in self.journal.unmatched() if not entry.told]):
             return ""
         self.journal.tell(untold)
         self.untrusted |= any(entry.tainted for entry in untold)
         return UNMATCHED + listed(untold, MAX_TOLD)
 
-    def with_unmatched(self, result: ToolMessage) -> ToolMessage:
+    def with_unmatched(self, result: ToolMessage, for_own_model: bool = True) -> ToolMessage:
         """A write that asked because of abandoned ones tells the model of them, however it ends."""
         if not (unmatched := self.journal.unmatched()):
             return result
-        self.journal.tell(unmatched[:MAX_SHOWN])
+        self.journal.tell(unmatched[:MAX_SHOWN] if for_own_model else ())
         result = {**result, "content": f"{result['content']}\n{UNMATCHED}{listed(unmatched)}"}
         if any(entry.tainted for entry in unmatched):
             result["untrusted"] = True
@@ -192,7 +206,7 @@ class State:
             "unknown_effects": self.journal.unknown_effects(),
         }
 
-    def take_over(self, survey: Survey) -> None:
+    def take_over(self, survey: Survey, branch: str = "") -> None:
         """Learn what happened on the branches that resets have abandoned."""
         missing: list[Queued] = []
         for message in survey.messages:
@@ -204,6 +218,7 @@ class State:
         if survey.left_out:
             self.ignore("message", f"{survey.left_out} from before the reset did not fit the queue")
         self._drop([queued for queued in self.inbox if receipt_for(queued) in survey.dropped])
+        self.journal.branch, self.execution = branch, survey.execution or self.execution
         self.surveyed_until = max(self.surveyed_until, survey.until)
         rewind = Rewind(self.turns + len(self.inbox), not survey.complete, survey.cancelled)
         self.journal.take_over(survey.entries, rewind)
@@ -247,12 +262,17 @@ class State:
         if self.gap.cancelled:
             earlier.cancel()
         unanswered = earlier.turn.since_turn if earlier.turn else earlier.turns + 1
+        kept = len(earlier.inbox)
         for queued in self.inbox:  # A full queue must not keep a failed run from being reopened.
             earlier.enqueue_or_ignore(Sent(queued.text, queued.id), sizes.INBOX + sizes.MESSAGE)
         if earlier.gap:
             earlier.gap.is_retry &= self.gap.is_retry
         elif not self.gap.is_retry:
             earlier.turn = None
+            for queued in earlier.inbox[kept:]:
+                queued.reopens = (
+                    not self.must_survey
+                )  # After a reset, it may have been here before.
             for queued in earlier.inbox:  # "Try again" overlaps the message that failed.
                 queued.since_turn = min(queued.since_turn, unanswered)
         return earlier

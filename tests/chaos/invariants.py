@@ -72,8 +72,6 @@ def reports_what_landed(story, evidence, refunds):
 
 def landed_what_it_reports(story, evidence, refunds):
     landed = {(refund["order"], refund["reason"], refund["key"]) for refund in refunds}
-    # The audit has no key for a recorded result that a sub-agent got on an abandoned branch.
-    landed |= {(order, wording, None) for order, wording, _ in landed}
     for call in evidence.writes:
         made = call["arguments"]["order"], call["arguments"]["reason"], call["key"]
         if call["outcome"] == "ok" and made not in landed:

@@ -61,6 +61,8 @@ class View:
     hidden: set = field(default_factory=set)  # Fingerprints that an incomplete survey missed.
     recorded: set = field(default_factory=set)  # Keys whose result another call has been given.
     window: Window | None = None
+    reopenings: set = field(default_factory=set)  # Messages that no abandoned branch has seen.
+    is_new_request: bool = False
 
     def seen(self):
         return {told.receipt: told for told in self.results.values() if told.receipt}
@@ -92,6 +94,12 @@ class Oracle:
         view.unanswered = [message for message in view.unanswered if message not in messages]
         if view.window and view.window.messages & set(messages):
             view.window.has_dropped = True
+
+    def turn_began(self):
+        self.view.is_new_request |= self.view.unanswered[0] in self.view.reopenings
+
+    def was_reset(self):
+        self.view.reopenings, self.view.is_new_request = set(), False
 
     def turn_failed(self):
         view = self.view
@@ -161,7 +169,7 @@ class Oracle:
         for told in [told for told in view.results.values() if told.request in forgotten]:
             del view.results[told.time]
             if told.outcome in ("ok", "unknown", *REFUSALS):
-                view.window = view.window or Window()
+                view.window, view.is_new_request = view.window or Window(), False
                 view.window.messages |= set(view.unanswered[:1])
                 self._abandoned(told.plan.tool, told.key, told.outcome, told.receipt)
                 self.reached["a sub-agent's write was lost"] += 1
@@ -183,7 +191,7 @@ class Oracle:
         view = self.view
         receipts = view.window.receipts - view.seen().keys() if view.window else ()
         twins = (d for d in self.outside.deeds if d.receipt in receipts and d.plan == plan)
-        return any(twin.key not in self.blind_keys for twin in twins)
+        return not view.is_new_request and any(twin.key not in self.blind_keys for twin in twins)
 
     def _repeats(self, told, plan):
         overlaps = self.view.overlaps[self.view.unanswered[0]]
@@ -267,6 +275,7 @@ class Oracle:
             assert deed.has_landed and (deed.plan, deed.key) == (plan, key), "another's result"
             if recorded:
                 assert view.window and receipt in view.window.receipts, "recorded out of nowhere"
+                assert not view.is_new_request, "a new request got an old result"
                 assert receipt not in view.seen(), "one effect answered two calls"
                 view.recorded.add(key)
             elif plan.idempotent:

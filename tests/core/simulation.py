@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from onceward.core import approvals, effects, starts
+from onceward.core.abandoned import listed
 from onceward.core.entries import (
     IN_FLIGHT,
     Approved,
@@ -32,13 +33,13 @@ from onceward.core.entries import (
     Unreported,
     describing,
 )
-from onceward.core.journal import CANCELLED, listed
+from onceward.core.journal import CANCELLED
 from onceward.core.messages import observation
 from onceward.core.payloads import Sent, Survey
 from onceward.core.plans import Write, own_risks
 from onceward.core.risks import Risk, are_covered, as_text
 from onceward.core.state import State, receipt_for
-from onceward.workflows.origin import Child
+from onceward.workflows.children import Child
 from tests.core.oracle import REFUSALS, Consent, Oracle
 from tests.core.outside import Outside, write
 
@@ -93,6 +94,7 @@ class Run:
 
 @dataclass
 class SubAgent(Child):
+    ending: None = None
     seen: str | None = None
     has_ended: bool = False
 
@@ -190,6 +192,7 @@ class Simulation:
             message = self._new_message()
             given = [{"reopen": {"after": facts.previous, "text": message.text, "id": message.id}}]
             self.oracle.message_came(message.id)
+            self.oracle.view.reopenings.add(message.id)
             if had_turn:
                 self.oracle.turn_failed()
         self.run.state = starts.initial_state(given, facts).continuing(earlier)
@@ -227,7 +230,9 @@ class Simulation:
         self._close()
         self.run, self.oracle.view = pickle.loads(snapshot)
         self.reached["reset again during a rewind"] += bool(self.journal.rewind)
-        self.state.must_survey, self.state.execution = True, self.execution
+        self.state.was_reset()
+        self.oracle.was_reset()
+        self.state.execution = self.execution
         self.run.withdrawn = self.run.child is not None
 
     def lose_subagent(self, is_reset):
@@ -263,7 +268,9 @@ class Simulation:
             self._catch_up()
             if not state.inbox:
                 self.send()
+            self.oracle.model_read(state.news_before_turn())
             state.begin_turn()
+            self.oracle.turn_began()
             self._tell("turn", state.turns, state.turn.message_id)
         else:
             self._model_step()
@@ -290,7 +297,7 @@ class Simulation:
                 self._note(call, "cancelled")
         dropped = list(self.state.inbox)
         self._signal("dropped", [receipt_for(queued) for queued in dropped])
-        self.state.drop(dropped)
+        self.state.cancel()
         self.oracle.messages_dropped([queued.id for queued in dropped])
         self.terminate()
 
@@ -339,7 +346,7 @@ class Simulation:
             self._tell("plan", name, plan.fingerprint, request or "")
             if any(other.plan == plan for other in run.calls):
                 self._apply(call, Stopped(TWIN))
-            elif recorded := self.journal.recorded(plan.fingerprint):
+            elif recorded := self.journal.recorded(call.entry, plan):
                 self._apply(call, recorded)
             run.calls.append(call)
         for call in run.calls:
@@ -418,12 +425,12 @@ class Simulation:
 
     def _decide(self, call):
         verdict = self._pick(approved=12, edited=1, rejected=2, expired=1)
-        if self.run.withdrawn or self.journal.recorded(call.plan.fingerprint):
+        if self.run.withdrawn or self.journal.recorded(call.entry, call.plan):
             verdict = "withdrawn"
         if verdict not in ("approved", "edited"):
             self._catch_up()
             refusal = approvals.refusal({"id": "a", "verdict": verdict})
-            return self.journal.recorded(call.plan.fingerprint) or Stopped(refusal)
+            return self.journal.recorded(call.entry, call.plan) or Stopped(refusal)
         asked, reason = call.asked
         if verdict == "edited":
             call.plan = write(call.plan.tool, self.chance.randrange(4), self.chance.randrange(2))
@@ -526,7 +533,7 @@ class Simulation:
                 survey = Survey()
         found = [f"{entry.id}:{entry.stage}:{entry.key[:4]}" for entry in survey.entries]
         self._tell("survey", "incomplete" * (not survey.complete), *found)
-        self.state.take_over(survey)
+        self.state.take_over(survey, self.execution)
         self.state.must_survey = False
         for message in survey.messages:
             self.oracle.message_came(message.id)
@@ -550,6 +557,7 @@ class Simulation:
             read |= {noted.time for noted in notes.values()}
         news = [(kind, v) for time, kind, v in self.signals if time > since and time not in read]
         return Survey(
+            self.execution,
             until,
             tuple(entry for _, entry in sorted(found, key=lambda pair: pair[0])),
             messages=tuple(value for kind, value in news if kind == "message"),

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from onceward.core import approvals, effects, journal, sizes, transitions
+from onceward.core.abandoned import fitted, listed
 from onceward.core.entries import (
     Approved,
     Ask,
@@ -31,7 +32,7 @@ from onceward.core.entries import (
     describing,
 )
 from onceward.core.format1 import Remnant
-from onceward.core.journal import CANCELLED, Journal, Rewind, fitted, listed
+from onceward.core.journal import CANCELLED, Journal, Rewind
 from onceward.core.messages import observation
 from onceward.core.payloads import Sent, Survey, ToolReply
 from onceward.core.plans import Delegation, Invalid, Read, Retry, batches
@@ -51,6 +52,7 @@ ONCE, IDEMPOTENT, RECONCILED = write("once"), write("idempotent"), write("once_r
 OTHER = write("repeatable", order=9)
 READ = Read(tool="look", arguments={}, fingerprint="look")
 serial = itertools.count()
+ANY_ENTRY = Entry(id="new", agent="a", **describing(ONCE))
 
 
 def entry_for(plan=ONCE, **fields):
@@ -369,8 +371,8 @@ def test_long_arguments_are_shortened_to_fit():
 def test_the_journal_keeps_abandoned_writes_as_they_were_fitted():
     long = observation("ok", "x" * sizes.ABANDONED)
     book = rewound(abandoned(ONCE, "done", result=long), abandoned(OTHER, "done"))
-    assert book.recorded(ONCE.fingerprint).result["content"].endswith("[cut off]")
-    assert book.recorded(OTHER.fingerprint).result == OK and not book.rewind.unreadable
+    assert book.recorded(ANY_ENTRY, ONCE).result["content"].endswith("[cut off]")
+    assert book.recorded(ANY_ENTRY, OTHER).result == OK and not book.rewind.unreadable
 
 
 def test_when_abandoned_writes_do_not_fit_every_write_asks(monkeypatch):
@@ -562,7 +564,7 @@ def test_a_miss_never_refutes_a_done_twin():
     entry, _ = book.advance(start(book, RECONCILED), Attempted(Unclear(UNKNOWN)), 1)
     book.take_over([abandoned(RECONCILED, "done")], Rewind(1))
     entry, _ = book.advance(replace(entry, suspicion="open"), Attempted(NotFound(), began=99), 1)
-    assert book.recorded(RECONCILED.fingerprint)
+    assert book.recorded(ANY_ENTRY, RECONCILED)
 
 
 def test_a_call_that_reports_for_itself_says_nothing_of_its_twin():
@@ -608,7 +610,7 @@ def test_after_a_rewind_only_what_stayed_unmatched_asks():
     stages = {"done": OTHER, "unknown": IDEMPOTENT, "not_run": ONCE}
     book = rewound(*(abandoned(plan, stage, request="r") for stage, plan in stages.items()))
     book.end_rewind()
-    assert book.recorded(OTHER.fingerprint) is None
+    assert book.recorded(ANY_ENTRY, OTHER) is None
     assert asks(book, OTHER, since_turn=9) == ["repeat"] and asks(book, ONCE) == []
     assert len(book.unknown_effects()) == len(book.entries) == 1
     assert book.abandon({"r"}, 2) == [] and book.rewind is None
@@ -624,7 +626,7 @@ def test_a_sub_agents_write_is_kept_until_the_sub_agent_ends():
     assert [entry.tool for entry in book.abandon({"lost"}, 1)] == [OTHER.tool]
     book.release({"kept", "lost"}, 1)
     assert [(entry.tool, entry.request) for entry in book.entries.values()] == [(OTHER.tool, None)]
-    assert book.recorded(OTHER.fingerprint)
+    assert book.recorded(ANY_ENTRY, OTHER)
 
 
 def test_what_a_sub_agent_remembers_is_not_abandoned():
@@ -660,7 +662,7 @@ def test_a_message_is_taken_once_by_its_id_and_the_ids_are_bounded():
     assert [queued.text for queued in state.inbox] == ["yes", "yes"]
     state.receipts *= REMEMBERED_MESSAGE_IDS
     state.enqueue(Sent("last", "last"))
-    assert len(state.receipts) == REMEMBERED_MESSAGE_IDS and state.receipt("last")
+    assert len(state.receipts) == REMEMBERED_MESSAGE_IDS and state.receipt("last") is not None
 
 
 @pytest.mark.parametrize("depth, untrusted", [(0, True), (1, False), (1, True)])
@@ -685,7 +687,7 @@ def test_a_rewind_lasts_until_its_messages_are_answered():
     state.enqueue(Sent("after the reset"))
     assert state.news_of_unmatched() == ""
     state.end_turn("answered")
-    assert state.begin_turn()["content"] == "second" and state.journal.recorded(ONCE.fingerprint)
+    assert state.begin_turn()["content"] == "second" and state.journal.recorded(ANY_ENTRY, ONCE)
     assert '{"order": 0, "words": 0} (done)' in state.news_of_unmatched()
     assert state.news_of_unmatched() == ""
     state.end_turn("answered")
@@ -695,7 +697,7 @@ def test_a_rewind_lasts_until_its_messages_are_answered():
 def test_a_rewind_ends_early_if_its_messages_were_dropped():
     state = conversation("first", "second")
     state.take_over(Survey())
-    state.drop(state.inbox)
+    state.cancel()
     state.end_turn("answered")
     assert state.journal.rewind is None
 
@@ -796,3 +798,15 @@ def test_a_dump_leaves_out_defaults_but_never_the_kind():
 def test_a_field_from_a_newer_release_is_refused():
     with pytest.raises(ValueError, match="undone"):
         Parser(Entry)({**dump(entry_for()), "undone": True})
+
+
+def test_after_an_unreadable_rewind_no_key_is_one_that_a_branch_may_have_spent():
+    def keys_after(branch):
+        book = Journal("scope", branch=branch)
+        book.take_over([], Rewind(1, unreadable=True))
+        during = book.key(ONCE.fingerprint)
+        book.end_rewind()
+        return during, book.key(ONCE.fingerprint)
+
+    (during, after), (_, elsewhere) = keys_after("b"), keys_after("c")
+    assert during == Journal("scope").key(ONCE.fingerprint) and len({during, after, elsewhere}) == 3
