@@ -78,6 +78,9 @@ class Journal:
         """An unknown effect is never forgotten, so past a limit writes are refused instead."""
         return size_of(self.unknown_effects()) > sizes.UNKNOWN_EFFECTS
 
+    def _is_blind(self) -> bool:
+        return self.rewind is not None and self.rewind.unreadable
+
     def _where(self, *stages: str, abandoned: bool = False) -> list[Entry]:
         entries = self.entries.values()
         return [e for e in entries if e.stage in stages and (e.abandoned or not abandoned)]
@@ -146,8 +149,8 @@ class Journal:
     def advance(self, entry: Entry, event: Event, turn: int) -> tuple[Entry, Action]:
         fingerprint, stage_before = entry.fingerprint, entry.stage
         if stage_before in NOT_STARTED:
-            blind = bool(self.rewind and self.rewind.unreadable)
-            doubt = entry.effect == "idempotent" and (fingerprint in self.open_keys or blind)
+            is_open = fingerprint in self.open_keys or self._is_blind()
+            doubt = entry.effect == "idempotent" and is_open
             entry = replace(entry, key=self.key(fingerprint), doubt=doubt)
         entry, action = advance(entry, event)
         self.entries[entry.id] = entry
@@ -193,6 +196,8 @@ class Journal:
                 del self.entries[same.id]
             if is_current:
                 self.open_keys.pop(fingerprint, None)
+                if self._is_blind() and entry.key != self._fresh_key(fingerprint):
+                    self._renew_keys()  # It came from a branch whose counter may be ahead.
                 self._count(fingerprint)
 
     def _count(self, fingerprint: str) -> None:
@@ -289,7 +294,7 @@ class Journal:
     def end_rewind(self) -> None:
         for entry in [entry for entry in self.entries.values() if entry.abandoned]:
             self._leave_unmatched(entry)
-        if self.rewind and self.rewind.unreadable:  # Any key may have been spent there.
+        if self._is_blind():  # Any key may have been spent there.
             self._renew_keys()
         self.rewind = None
 

@@ -810,3 +810,12 @@ def test_after_an_unreadable_rewind_no_key_is_one_that_a_branch_may_have_spent()
 
     (during, after), (_, elsewhere) = keys_after("b"), keys_after("c")
     assert during == Journal("scope").key(ONCE.fingerprint) and len({during, after, elsewhere}) == 3
+
+
+def test_a_key_that_an_incomplete_survey_left_open_is_not_reached_again():
+    ahead = Journal("scope", counts={IDEMPOTENT.fingerprint: 1}).key(IDEMPOTENT.fingerprint)
+    book = Journal("scope", branch="b")
+    book.take_over([replace(abandoned(IDEMPOTENT, "unknown"), key=ahead)], Rewind(1, True))
+    entry = Entry(id="retry", agent="a", stage="started", key=ahead, **describing(IDEMPOTENT))
+    book.advance(entry, Attempted(Succeeded(OK)), 1)
+    assert book.key(IDEMPOTENT.fingerprint) != ahead
