@@ -231,7 +231,7 @@ class Journal:
         entries = list(entries)
         done = {entry.key for entry in entries if entry.stage == "done"}
         spent = done | {entry.key for entry in entries if entry.stage == "failed"}
-        found = {_effect(entry) for entry in self._where("done", abandoned=True)}
+        found = {_effect(entry): entry.id for entry in self._where("done", abandoned=True)}
         for entry in entries:
             while self._fresh_key(entry.fingerprint) in spent:
                 self._count(entry.fingerprint)
@@ -242,9 +242,11 @@ class Journal:
                 self.open_keys[entry.fingerprint] = entry.key
             elif self.open_keys.get(entry.fingerprint) in spent:
                 del self.open_keys[entry.fingerprint]
-            if _matters(entry) and _effect(entry) not in found:
+            if entry.stage == "done":  # The last to find it is the one that may be remembered.
+                self.entries.pop(found.get(_effect(entry), ""), None)
+                found[_effect(entry)] = entry.id
+            if _matters(entry):
                 self.entries[entry.id] = replace(entry, abandoned=True)
-                found |= {_effect(entry)} if entry.stage == "done" else set()
         self._begin(rewind)
 
     def abandon(self, requests: Collection[str], until_turn: int) -> list[Entry]:
