@@ -17,6 +17,7 @@ from bench.stack import peak_rss_mb
 from onceward import Client
 from onceward.runtime.devserver import DevServer
 from onceward.testing import Raw, ScriptedModel, call
+from onceward.testing.resets import reset
 from tests.support import Processes
 
 APP = "bench.features_app:agent"
@@ -32,6 +33,9 @@ async def script(request):
         return "A summary."
     messages = request["messages"]
     job = next(json.loads(m["content"]) for m in messages if (m["content"] or "")[:1] == "{")
+    if "clerk" in job:
+        is_done = messages[-1]["role"] == "tool"
+        return "Done." if is_done else call("clerk", request=json.dumps(job["clerk"]))
     calls = next((m["tool_calls"] for m in reversed(messages) if "tool_calls" in m), None)
     done = json.loads(calls[0]["function"]["arguments"])["n"] + 1 if calls else 0
     Waits.now += 1
@@ -140,6 +144,34 @@ class Bench:
         await self.worker()
         await self.per_step("read, two workers", 100, size=4000)
 
+    async def rewinds(self):
+        await self.worker()
+        for writes in (10, 300):
+            job = {"steps": writes, "tool": "once"}
+            took = await timed(self.client.run(json.dumps({"clerk": job})))
+            report(f"once, in a sub-agent, {writes} steps", took / writes * 1000, "ms per step")
+            run = await self.client.start(json.dumps(job))
+            first = (await self.client.temporal.get_workflow_handle(run.id).describe()).run_id
+            report(f"{writes} writes", await timed(run.result()))
+            await reset(self.client.temporal, run.id, lambda tasks: tasks[0], first)
+            report("the same again, after a reset", await timed(run.result()))
+            assert sum("recorded" in entry for entry in await run.audit()) == writes
+            report("`onceward audit` of that", await self.command("audit", run.id, repeats=3))
+
+    async def reopening(self):
+        await self.worker()
+        run, times = await self.client.start('{"steps": 0}'), []
+
+        async def turn():
+            await (await run.send("More.")).answer()
+
+        for _ in range(300):
+            await run.result()
+            times.append(await timed(turn()))
+        for name, some in (("first", times[:10]), ("last", times[-10:])):
+            report(f"send to a closed run, {name} 10 of 300", statistics.median(some) * 1000, "ms")
+        report("`onceward audit` of that", await self.command("audit", run.id, repeats=1))
+
     async def cache_misses(self):
         """With eager dispatch off, activities alternate between the workers."""
         await self.worker()
@@ -202,7 +234,7 @@ class Bench:
 
 
 NAMES = ["commands", "approval", "steps", "cache_misses", "tools", "streaming"]
-NAMES += ["concurrency", "long_runs", "inbox"]
+NAMES += ["rewinds", "reopening", "concurrency", "long_runs", "inbox"]
 
 
 async def main(names):

@@ -17,13 +17,17 @@ def one_of_many(number: int) -> Tool:
     return Tool.from_schema(name=f"tool{number}", parameters=schema, handler=print, effect="read")
 
 
+LIMITS = Limits(max_steps=10_000, user_calls_per_minute=100_000)
+ONCE = tool(name="once", approval=False)(step)
+
 agent = Agent(
     "features",
-    limits=Limits(max_steps=10_000, user_calls_per_minute=100_000),
+    limits=LIMITS,
     tools=[
+        Agent("clerk", limits=LIMITS, tools=[ONCE]).as_tool(),
         tool(name="read", effect="read")(step),
         tool(name="idempotent", effect="idempotent", approval=False)(step),
-        tool(name="once", approval=False)(step),
+        ONCE,
         tool(name="gated")(step),
         *map(one_of_many, range(int(os.environ.get("EXTRA_TOOLS", "0")))),
     ],

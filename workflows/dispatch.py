@@ -12,7 +12,7 @@ from temporalio.common import RetryPolicy
 from onceward.core import effects, names
 from onceward.core.entries import Unclear, Unreported
 from onceward.core.payloads import ToolRequest
-from onceward.core.plans import Read, Runnable, effect_of
+from onceward.core.plans import Runnable, effect_of
 from onceward.core.records import dump
 from onceward.core.text import Json, clip, code_span, show
 from onceward.workflows.cancellation import to_the_end
@@ -64,7 +64,7 @@ async def _attempt(request: ToolRequest, activity_id: str) -> Any:
         "summary": code_span(show(plan.arguments), 190),
     }
     reply: Any
-    if not isinstance(plan, Read):  # A late heartbeat must not make a healthy write unknown.
+    if plan.kind != "read":  # A late heartbeat must not make a healthy write unknown.
         options["cancellation_type"] = cancellation.WAIT_CANCELLATION_COMPLETED
         reply = await to_the_end(workflow.start_activity(plan.tool, dump(request), **options))
     elif plan.local:
@@ -81,7 +81,7 @@ def _unreported(plan: Runnable, cause: BaseException | None, signalled: bool) ->
         case exceptions.TimeoutError():
             claimed = effects.was_claimed(cause.last_heartbeat_details, signalled)
             return Unreported("timeout", "the call timed out, or its worker stopped", claimed)
-        case exceptions.CancelledError() if isinstance(plan, Read):
+        case exceptions.CancelledError() if plan.kind == "read":
             raise asyncio.CancelledError
         case exceptions.CancelledError():
             return Unreported("cancelled", "the run was cancelled")

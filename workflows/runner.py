@@ -33,7 +33,7 @@ from onceward.core.entries import (
 from onceward.core.journal import CANCELLED
 from onceward.core.messages import ToolMessage, observation
 from onceward.core.payloads import ToolRequest
-from onceward.core.plans import Delegation, Read, Runnable, Write, effect_of, own_risks
+from onceward.core.plans import Delegation, Runnable, effect_of, own_risks
 from onceward.core.risks import Risk, are_covered, as_text
 from onceward.core.text import Json, clip, digest
 from onceward.workflows.approvals import Ruling
@@ -60,7 +60,7 @@ class CallRunner:
         self.call, self.plan, self.show = call, plan, show
         self.id = f"{call}@{origin.request}" if origin.request else call
         self.entry = Entry(
-            id="w" + digest(conversation.branch, self.id, length=11),
+            id="w" + digest(conversation.branch, self.id, length=11) if plan.kind != "read" else "",
             agent=origin.caller["agent"],
             request=origin.request,
             tainted=origin.tainted,
@@ -76,13 +76,13 @@ class CallRunner:
 
     @property
     def has_ended(self) -> bool:
-        return isinstance(self.action, Report)
+        return type(self.action) is Report
 
     @property
     def is_cleared_to_delegate(self) -> bool:
         """A sub-agent starts its own sub-agents. It asks only for the approval."""
-        is_foreign = isinstance(self.plan, Delegation) and self.origin.request is not None
-        return is_foreign and isinstance(self.action, Pace)
+        is_foreign = self.plan.kind == "delegation" and self.origin.request is not None
+        return is_foreign and type(self.action) is Pace
 
     def screen(self, is_twin: bool) -> None:
         """End the call at once if it may not run, or need not."""
@@ -91,7 +91,7 @@ class CallRunner:
 
     def needs_approval(self) -> bool:
         judgement = self._judge()
-        return isinstance(judgement, Judged) and not are_covered(judgement.risks, None)
+        return type(judgement) is Judged and not are_covered(judgement.risks, None)
 
     def ask_early(self) -> None:
         if not self.has_ended and self.needs_approval():
@@ -103,27 +103,27 @@ class CallRunner:
 
     async def run(self) -> None:
         try:
-            while not (isinstance(self.action, Report) or self.is_cleared_to_delegate):
+            while not (type(self.action) is Report or self.is_cleared_to_delegate):
                 self._apply(await self._carry_out(self.action))
         except asyncio.CancelledError:
-            if isinstance(self.plan, Write) and self.entry.stage in entries.IN_FLIGHT:
+            if self.plan.kind == "write" and self.entry.stage in entries.IN_FLIGHT:
                 self._apply(Stopped(CANCELLED))
             raise
 
     def _apply(self, event: Event) -> None:
-        if isinstance(self.plan, Write):
+        if self.plan.kind == "write":
             self.entry, self.action = self.state.journal.advance(
                 self.entry, event, self.state.turns
             )
         else:
             self.entry, self.action = transitions.advance(self.entry, event)
-        if isinstance(self.action, Ask):
+        if type(self.action) is Ask:
             self.asking = asyncio.create_task(
                 self.conversation.approvals.ask(
                     self.origin, self.id, self.plan, as_text(self.action.risks), self._is_moot
                 )
             )
-        elif isinstance(self.action, Report):
+        elif type(self.action) is Report:
             self._report(self.action.result, event)
 
     async def _carry_out(self, action: Judge | Ask | Pace | Dispatch | LookUp) -> Event:
@@ -146,7 +146,7 @@ class CallRunner:
         if self.origin.withdrawn:
             return self._recorded() or Stopped(approvals.WITHDRAWN)
         own = [*own_risks(plan, self.origin.tainted), *self._altered]
-        if not isinstance(plan, Write):
+        if plan.kind != "write":
             return Judged(tuple(own))
         if format1.applies():
             event = format1.judge(self.entry, plan, own)
@@ -156,12 +156,12 @@ class CallRunner:
             event = self.state.journal.judge(
                 self.entry, plan, own, self.conversation.turn.since_turn
             )
-        is_last_check = isinstance(event, Judged) and self.entry.paced
+        is_last_check = type(event) is Judged and self.entry.paced
         return Stopped(CANCELLED) if is_last_check and is_cancelled() else event
 
     def _recorded(self) -> Recorded | None:
         journal = self.state.journal
-        recorded = journal.recorded(self.entry, self.plan) if isinstance(self.plan, Write) else None
+        recorded = journal.recorded(self.entry, self.plan) if self.plan.kind == "write" else None
         if recorded and self.origin.withdrawn:  # Nobody waits for it, so it uses up no other's.
             return (
                 recorded if journal.entries[recorded.twin].request == self.origin.request else None
@@ -178,7 +178,7 @@ class CallRunner:
         if decision["verdict"] != "approved":
             await self.conversation.rewinds.catch_up()
             refusal = approvals.refusal(decision)
-            if isinstance(plan, Write) and format1.applies():
+            if plan.kind == "write" and format1.applies():
                 refusal = format1.refusal(plan, refusal)
             return self._recorded() or Stopped(refusal)
         if typed is None:
@@ -226,7 +226,7 @@ class CallRunner:
             origin.written[plan.fingerprint] = self.id
             self.show({**effects.unknown("the run was stopped"), "write": True}, None)
         async with conversation.slots:
-            if isinstance(plan, Delegation):
+            if plan.kind == "delegation":
                 return Attempted(await delegate(conversation, origin, self.entry, plan, self.call))
             activity = next(self._activities)
             reply = await dispatch(self._request(), activity, conversation.claims)
@@ -246,8 +246,8 @@ class CallRunner:
 
     def _request(self) -> ToolRequest:
         entry, origin, state = self.entry, self.origin, self.state
-        assert not isinstance(self.plan, Delegation)
-        if isinstance(self.plan, Read):
+        assert self.plan.kind != "delegation"
+        if self.plan.kind == "read":
             key = digest(state.journal.scope, state.execution, self.id)
             return ToolRequest(origin.caller, self.plan, key, origin.inline)
         request = ToolRequest(origin.caller, self.plan, entry.key, origin.inline, state.execution)
@@ -272,8 +272,8 @@ class CallRunner:
             result["write"] = True
         if self.edited and entry.stage != "not_run":
             result = approvals.after_edit(plan, result)
-        has_asked = isinstance(plan, Write) and entry.shown and not isinstance(event, Recorded)
-        if has_asked or (isinstance(plan, Delegation) and self.origin.was_warned):
+        has_asked = plan.kind == "write" and entry.shown and type(event) is not Recorded
+        if has_asked or (plan.kind == "delegation" and self.origin.was_warned):
             warned = self.state.with_unmatched(result, for_own_model=not self.origin.request)
             self.origin.was_warned |= warned is not result
             result = warned
@@ -282,7 +282,7 @@ class CallRunner:
         if not ref:  # No activity's result says this.
             content = clip(result["content"], 1000)
             note = {"call": self.id, "outcome": result["outcome"], "result": content}
-            twin = {"recorded": event.key} if isinstance(event, Recorded) else {}
+            twin = {"recorded": event.key} if type(event) is Recorded else {}
             record({"kind": "result", **note, **twin})
         if self.origin.policy.metered:
             count_call(plan.tool, result["outcome"])

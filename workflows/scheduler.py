@@ -9,7 +9,7 @@ from typing import Any
 from onceward.core import sizes
 from onceward.core.journal import CANCELLED
 from onceward.core.messages import Message, ToolMessage, observation
-from onceward.core.plans import Delegation, Invalid, Plan, Write, batches, effect_of
+from onceward.core.plans import Plan, batches, effect_of
 from onceward.workflows.cancellation import check_cancelled
 from onceward.workflows.conversation import Conversation
 from onceward.workflows.notes import count_call
@@ -31,7 +31,7 @@ async def run_reply(conversation: Conversation, plans: Sequence[Plan]) -> list[M
         # The model chose these calls before it could see any of their results.
         tainted=state.untrusted and policy.guard_untrusted,
         inline=sizes.inline_limit(len(plans), state.transcript_limit),
-        shares=sum(isinstance(plan, Delegation) for plan in plans),
+        shares=sum(plan.kind == "delegation" for plan in plans),
     )
 
     def show(position: int, result: ToolMessage, ref: str | None) -> None:
@@ -44,7 +44,7 @@ async def run_reply(conversation: Conversation, plans: Sequence[Plan]) -> list[M
     check_cancelled()
     calls = []
     for position, plan in enumerate(plans):
-        if isinstance(plan, Invalid):
+        if plan.kind == "invalid":
             show(position, observation("invalid", f"Error: {plan.problem}"), None)
             if policy.metered:
                 count_call("(invalid)", "invalid")
@@ -97,11 +97,11 @@ async def _with_the_parent(
     """A sub-agent runs its plain reads and its own sub-agents. The rest is the top run's."""
 
     def needs_the_parent(call: CallRunner) -> bool:
-        return isinstance(call.plan, Write) or call.needs_approval()
+        return call.plan.kind == "write" or call.needs_approval()
 
     if not any(map(needs_the_parent, calls)):
         return await schedule(calls)
-    for delegates, group in groupby(calls, lambda call: isinstance(call.plan, Delegation)):
+    for delegates, group in groupby(calls, lambda call: call.plan.kind == "delegation"):
         own = list(group)
         if sent := [call for call in own if needs_the_parent(call)]:
             # Reads go along, so that they keep their place between writes.

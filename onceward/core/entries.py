@@ -1,10 +1,10 @@
 """The words of a call's life: its entry, what can happen to it, and what is to be done next."""
 
-from typing import Literal
+from typing import Literal, final
 
 from onceward.core import sizes
 from onceward.core.messages import ToolMessage
-from onceward.core.plans import Effect, Runnable, Write, effect_of
+from onceward.core.plans import Effect, Runnable, effect_of
 from onceward.core.records import Record
 from onceward.core.risks import Risk
 from onceward.core.text import Json, clip, show, size_of
@@ -51,7 +51,7 @@ def describing(plan: Runnable) -> Json:
         "arguments": plan.arguments,
         "fingerprint": plan.fingerprint,
         "effect": effect_of(plan),
-        "reconciles": isinstance(plan, Write) and plan.reconciles,
+        "reconciles": plan.kind == "write" and plan.reconciles,
     }
 
 
@@ -176,6 +176,7 @@ class LookUp(Record):
     not_before: float | None = None
 
 
+@final
 class Report(Record):
     result: ToolMessage
 

@@ -67,15 +67,15 @@ Plan = Annotated[Invalid | Runnable, Field(discriminator="kind")]
 
 
 def effect_of(plan: Plan) -> Effect:
-    if isinstance(plan, Write):
+    if plan.kind == "write":
         return "idempotent" if plan.idempotent else "once"
-    return "once" if isinstance(plan, Delegation) and plan.writes else "read"
+    return "once" if plan.kind == "delegation" and plan.writes else "read"
 
 
 def own_risks(plan: Runnable, tainted: bool) -> list[Risk]:
     """The reasons to ask that do not depend on earlier writes."""
     risks = [plan.approval] if plan.approval else []
-    if tainted and isinstance(plan, Write):  # A sub-agent's calls are judged one by one.
+    if tainted and plan.kind == "write":  # A sub-agent's calls are judged one by one.
         risks.append(Risk("untrusted"))
     if tainted and plan.unseen_url:
         risks.append(Risk("made_up_url"))

@@ -40,6 +40,7 @@ from onceward.core.entries import (
     describing,
 )
 from onceward.core.messages import ToolMessage, observation
+from onceward.core.records import changed
 from onceward.core.risks import are_covered
 
 MAX_RERUNS = 2
@@ -52,7 +53,7 @@ MAY_STILL_LAND = "no effect was found, but it may still land"
 
 def advance(entry: Entry, event: Event) -> tuple[Entry, Action]:
     def go(stage: Stage, action: Action, **changes: Any) -> tuple[Entry, Action]:
-        return replace(entry, stage=stage, **changes), action
+        return changed(entry, stage=stage, **changes), action
 
     def end(stage: Stage, result: ToolMessage) -> tuple[Entry, Action]:
         return go(stage, Report(result), result=result)
