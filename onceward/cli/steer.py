@@ -6,7 +6,7 @@ from argparse import Namespace
 
 from onceward.cli import output
 from onceward.cli.output import out, out_json
-from onceward.client import Client
+from onceward.client import Client, rpc
 from onceward.runtime.settings import Settings
 
 
@@ -30,12 +30,18 @@ async def reject_command(args: Namespace, settings: Settings) -> None:
 
 async def cancel_command(args: Namespace, settings: Settings) -> None:
     run = (await Client.connect()).get(args.run)
+    with rpc.about(run.id):
+        was_closed = (await run.temporal.get_workflow_handle(run.id).describe()).close_time
     status = await run.cancel()
     writes = [e for e in await run.audit() if e["type"] == "tool" and e["effect"] != "read"]
     if args.json:
         out_json({**status, "writes": writes})
         return
-    lines = [status.get("error", f"Run {args.run} had already finished.")]
+    lines = [
+        status.get(
+            "error", f"Run {args.run} {'had already finished' if was_closed else 'has stopped'}."
+        )
+    ]
     lines += [f"{output.call_line(entry)}\n    {output.result_line(entry)}" for entry in writes]
     lines += output.unknown_lines(status["unknown_effects"])
     lines += [
