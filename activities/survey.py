@@ -23,7 +23,7 @@ _STAGES: dict[str, Stage] = {"ok": "done", "error": "failed", "unknown": "unknow
 async def survey(
     client: Client, workflow_id: str, current: str, scope: str, since: float
 ) -> Survey:
-    branches = Branches(client, workflow_id, scope, since, partial(_stop, client))
+    branches = Branches(client, workflow_id, scope, since, partial(_stop, client, current))
     await branches.read(current)
     found = [_entry(record) for record in branches.writes()]
     kept, messages, space = fitted(found), [], sizes.INBOX
@@ -42,10 +42,12 @@ async def survey(
     )
 
 
-async def _stop(client: Client, child: str) -> None:
+async def _stop(client: Client, current: str, child: str) -> None:
     """A sub-agent cannot write without its top run, unless it is of format 1."""
     with contextlib.suppress(rpc.NoRun), rpc.about(child):
         handle = client.get_workflow_handle(child)
+        if (await handle.describe()).parent_run_id == current:  # The old one never started.
+            return
         await handle.terminate(reason="A reset abandoned the call that started it.")
 
 

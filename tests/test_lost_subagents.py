@@ -168,6 +168,49 @@ def test_another_agent_s_tool_of_the_same_name_does_not_get_the_result(onceward)
     assert east.paid == west.paid == ["A"]
 
 
+def carefully(run):
+    """Decide whatever waits, as a careful person would, until the run closes."""
+    while (status := run.until(lambda s: s["pending"] or s["state"] == "done"))["pending"]:
+        call = status["pending"][0]
+        signal(run, "reject" if "may duplicate" in call["reason"] else "approve", call["id"])
+    return finished(run)
+
+
+@pytest.mark.parametrize("task", [0, 1, 2, -1])
+def test_a_reset_of_a_run_in_between_while_a_call_waits(onceward, task):
+    shop = Shop(approval=True)
+    scripts = {"lead": [ASK, "."], "middle": [ASK, "."], "clerk": [refund(), "."]}
+    run = onceward.start(office(shop, nested=True), "Go.", scripts)
+    run.pending()
+    middle = sub_agent(run, 0)
+    forwarding = tasks_of(middle) - 2  # The last task only learns that the signal has arrived.
+    reset_scenario(middle, task if task >= 0 else forwarding)
+    assert carefully(run).answer == "." and shop.paid == ["A"]
+
+
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_reset_to_the_approval_of_a_delegation(onceward, has_ended):
+    shop, clerk = Shop(), Pause(refund(), ".", before=None if has_ended else 1)
+    run = onceward.start(office(shop, approval=True), "Go.", {"lead": [ASK, "."], "clerk": clerk})
+    run.approve()
+    finished(run) if has_ended else clerk.reached.wait(60)
+    run = reset_scenario(run, 2)
+    assert carefully(run).answer == "." and shop.paid == ["A"] and observations(run) == ["."]
+
+
+def test_after_a_reset_a_failed_sub_agent_s_writes_are_not_called_skipped(onceward):
+    shop = Shop()
+    scripts = {"lead": [ASK, "."], "clerk": [refund("A"), refund("B"), refund("C")]}
+    run = onceward.start(office(shop), "Go.", scripts)
+    finished(run)
+    first = execution_of(run)
+    for task in (2, 3):
+        run = reset_scenario(run, task, first)
+        finished(run)
+        [told] = observations(run)
+        assert "skipped" not in told and all(f'"{order}"' in told for order in "ABC")
+
+
 def test_a_write_outlives_the_sub_agent_that_asked_for_it(onceward):
     shop = Shop(hold=True)
     scripts = {"lead": [ASK, "."], "clerk": [[refund("A"), refund("B")], "."]}

@@ -155,6 +155,24 @@ def test_a_workflow_retry_goes_on_with_the_turn_and_the_queue(onceward):
     assert shop.paid == ["A"] and said(run) == ["A", "And?"] and outcomes(run) == ["ok"]
 
 
+def test_a_workflow_retry_remembers_that_a_chat_was_ended(onceward):
+    run = served(onceward, Shop(), in_turn(error(401, "no"), "Hello."))
+    name, retry = run.client.task_queue, RetryPolicy(timedelta(milliseconds=50))
+    options = {"id": name, "task_queue": name, "retry_policy": retry, "start_signal": "end"}
+    chat = {"prompt": "Hi.", "chat": True}
+    onceward.wait(onceward.temporal.start_workflow("AgentWorkflow", chat, **options))
+    assert finished(run).answer == "Hello."
+
+
+def test_a_workflow_retry_does_not_turn_bad_input_into_a_success(onceward):
+    run = served(onceward, Shop(), [])
+    name = run.client.task_queue
+    options = {"id": name, "task_queue": name, "retry_policy": RetryPolicy(maximum_attempts=3)}
+    onceward.wait(onceward.temporal.start_workflow("AgentWorkflow", {"promt": "Hi."}, **options))
+    with pytest.raises(RunFailed, match="promt"):
+        finished(run)
+
+
 def test_a_workflow_retry_after_a_timeout_in_mid_write_reports_it(onceward):
     shop = Shop(hold=True)
     run = served(onceward, shop, obey)

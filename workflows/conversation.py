@@ -85,11 +85,13 @@ class Conversation:
     async def next_turn(self) -> bool:
         """Take the next message, waiting for one in a chat. False when the run should close."""
         state = self.state
-        if self.bad_input:
-            raise ApplicationError(f"Bad input: {self.bad_input}", type="BadInput")
         if state.gap:
             await self.rewinds.close_gap()
             self.transcript = Transcript(state.transcript)
+            self.bad_input = None if state.transcript or state.inbox else "it has no prompt"
+        if self.bad_input:
+            message = f"Bad input: {self.bad_input}"
+            raise ApplicationError(message, type="BadInput", non_retryable=True)
         await self.rewinds.catch_up()
         if state.turn is None:
             await self._idle()

@@ -4,8 +4,8 @@ import asyncio
 from datetime import timedelta
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ChildWorkflowError
+from temporalio.common import RetryPolicy, WorkflowIDReusePolicy
+from temporalio.exceptions import ActivityError, ChildWorkflowError, WorkflowAlreadyStartedError
 
 from onceward.core import names
 from onceward.core.entries import Entry, Failed, Succeeded, Unclear
@@ -14,7 +14,7 @@ from onceward.core.messages import ToolMessage, observation
 from onceward.core.plans import Delegation
 from onceward.core.state import MAX_SUBAGENT_DEPTH, Queued, State
 from onceward.core.text import Json, code_span, head, size_of
-from onceward.workflows.cancellation import to_the_end
+from onceward.workflows.cancellation import check_cancelled, to_the_end
 from onceward.workflows.children import Child
 from onceward.workflows.conversation import Conversation
 from onceward.workflows.origin import Origin
@@ -32,7 +32,16 @@ async def delegate(
         return Failed(observation("invalid", text))
     if borrows := format1.applies() and plan.writes:
         format1.lend()
-    child, result = await _run_child(conversation, origin, plan, call)
+    while True:
+        try:
+            child, result = await _run_child(conversation, origin, plan, call)
+            break
+        except WorkflowAlreadyStartedError:
+            # A signal that a reset delivers is handled before the seed changes, so the id can be
+            # that of a sub-agent on the abandoned branch.
+            if format1.applies():
+                raise
+            check_cancelled()
     origin.was_warned |= child.was_warned
     has_answered = result is not None and result["status"] != "failed"
     if borrows and result is None:
@@ -40,7 +49,7 @@ async def delegate(
     handed_back = (result.get("subagent") or result["ledger"]) if result else {}
     await _settle(conversation, child, handed_back.get("seen") if has_answered else state.seen)
     if result is None:
-        return Failed(_lost(conversation, child, "the sub-agent was stopped."))
+        return Failed(_lost(conversation, origin, child, "the sub-agent was stopped."))
     if borrows:
         format1.take_back(result)
     state.charge(result["usage"], result["usage"]["steps"])
@@ -50,7 +59,7 @@ async def delegate(
     answer = await _fit(state, text, origin.inline)
     if has_answered:
         return Succeeded(answer)
-    return Failed(_lost(conversation, child, head(result["answer"], origin.inline // 2)))
+    return Failed(_lost(conversation, origin, child, head(result["answer"], origin.inline // 2)))
 
 
 async def _run_child(
@@ -75,6 +84,7 @@ async def _run_child(
         names.WORKFLOW,
         {"resume": start.dump()},
         id=child_id,
+        id_reuse_policy=WorkflowIDReusePolicy.REJECT_DUPLICATE,
         parent_close_policy=workflow.ParentClosePolicy.REQUEST_CANCEL,
         static_summary=code_span(request, 190),
     )
@@ -84,6 +94,9 @@ async def _run_child(
         result: Json | None = await to_the_end(running, shield=child.shield)
     except (ChildWorkflowError, asyncio.CancelledError):
         result = None
+    except WorkflowAlreadyStartedError:
+        conversation.children.running.pop(child_id).withdraw()
+        raise
     conversation.format1.forget(child_id)
     del conversation.children.running[child_id]
     return child, result
@@ -111,11 +124,13 @@ def align(conversation: Conversation, child: Child, seen: str | None) -> None:
     child.forgotten += state.journal.abandon(child.links.keys() - remembered, state.turns)
 
 
-def _lost(conversation: Conversation, child: Child, reason: str) -> ToolMessage:
+def _lost(conversation: Conversation, origin: Origin, child: Child, reason: str) -> ToolMessage:
     made = [f"- {call}: {outcome}" for call, outcome in child.writes]
     if len(made) > MAX_LISTED:
         made[MAX_LISTED:] = [f"- and {len(made) - MAX_LISTED} more, which the audit lists"]
-    conversation.state.journal.tell(child.forgotten)
+    journal = conversation.state.journal
+    journal.tell(child.forgotten)
+    origin.was_warned |= any(not entry.told for entry in journal.unmatched())
     lines = [
         f"Error: {reason}",
         *(["Its writes so far, and how they ended:", *made] if made else []),

@@ -35,13 +35,16 @@ async def serve(conversation: Conversation, request: ToParent) -> None:
         if request.withdraws and request.id in child.active:
             child.active[request.id].withdrawn = True
         return None
+    if request.id in child.links:  # Its sender was reset, and asks anew once it notices.
+        return None
     child.links[request.id] = request.after
     if request.branch != conversation.branch:  # A reset delivers answered requests again.
         return conversation.children.tell(request.sender, Rewound(conversation.branch))
     origin = await _take_turn(child, request)
     results = await _results(conversation, child, request, origin)
     for call, plan in zip(request.calls, request.plans, strict=True):
-        if isinstance(plan, Write):
+        # What is skipped now may have run before a reset delivered the request again.
+        if isinstance(plan, Write) and results.results[call]["outcome"] != "skipped":
             made = f"{plan.tool} {clip(show(plan.arguments), 300)}"
             child.writes.append((made, results.results[call]["outcome"]))
             child.tainted |= request.tainted

@@ -59,6 +59,16 @@ def stub(result: ToolMessage, stored_id: str | None) -> ToolMessage:
     return _pointing(shorter, stored_id)
 
 
+def cut_to_fit(transcript: list[Message], limit: int) -> list[Message]:
+    """Where neither a store nor a model is at hand: the oldest results become stubs."""
+    excess, fitted = size_of(transcript) - limit, list(transcript)
+    for index, message in enumerate(transcript):
+        if excess > 0 and message["role"] == "tool" and len(message["content"]) > WORTH_A_STUB:
+            fitted[index] = stub(message, message.get("stored"))
+            excess -= size_of(message) - size_of(fitted[index])
+    return fitted
+
+
 def cut_for_summary(transcript: list[Message], limit: int) -> int:
     """How many messages to summarise: none if stubs were enough. A result stays with its call."""
     if size_of(transcript) <= limit * 3 // 5:

@@ -4,6 +4,7 @@ Temporal refuses a payload over 2 MiB, and an oversized input hangs a run. The t
 inbox and the journal travel in one payload, so their limits must add up to less.
 """
 
+SAVED_STATE = 2_000_000
 TRANSCRIPT = 900_000
 MESSAGE = 200_000
 INBOX = 400_000

@@ -4,7 +4,7 @@ from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, Final, Literal, cast
 
-from onceward.core import budget, format1, sizes, wire
+from onceward.core import budget, format1, shrinking, sizes, wire
 from onceward.core.abandoned import MAX_SHOWN, listed
 from onceward.core.budget import Allowance, Turn, Usage
 from onceward.core.errors import UsageError
@@ -243,6 +243,9 @@ class State:
             if self.remnant.lent:
                 journal.take_over([], Rewind(self.turns, unreadable=True))
             state.remnant = None
+        # It may have closed in mid-step, before its transcript was shrunk.
+        space = sizes.SAVED_STATE - size_of(replace(state, transcript=[]).dump())
+        state.transcript = shrinking.cut_to_fit(state.transcript, space)
         return state
 
     def leave_format_1(self) -> None:
@@ -256,7 +259,8 @@ class State:
     def continuing(self, earlier: "State") -> "State":
         """Close the gap: the earlier state, with all that has come since."""
         assert self.gap
-        earlier.execution, earlier.ended = self.execution, self.ended
+        earlier.execution = self.execution
+        earlier.ended = self.ended or (self.gap.is_retry and earlier.ended)
         earlier.must_survey |= self.must_survey
         earlier.ignored = (earlier.ignored + self.ignored)[-REMEMBERED_IGNORED:]
         if self.gap.cancelled:

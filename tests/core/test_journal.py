@@ -819,3 +819,13 @@ def test_a_key_that_an_incomplete_survey_left_open_is_not_reached_again():
     entry = Entry(id="retry", agent="a", stage="started", key=ahead, **describing(IDEMPOTENT))
     book.advance(entry, Attempted(Succeeded(OK)), 1)
     assert book.key(IDEMPOTENT.fingerprint) != ahead
+
+
+def test_a_state_that_closed_in_mid_step_fits_a_payload():
+    results = [observation("ok", f"{n}" + "x" * 19_000) for n in range(95)]
+    state = State({"scope": "s"}, Journal("s"), "run", "first", transcript=results)
+    for _ in range(2):
+        state.enqueue(Sent("y" * 199_000))
+    closed = state.closed()
+    assert size_of(closed.dump()) <= sizes.SAVED_STATE < size_of(state.dump())
+    assert closed.transcript[20:] == results[20:] and closed.inbox == state.inbox
