@@ -7,13 +7,14 @@ from datetime import timedelta
 import pytest
 from temporalio import client as temporal
 from temporalio.common import RetryPolicy
+from temporalio.worker import Replayer
 
-from onceward import Agent, Client, OncewardError, RunFailed
+from onceward import Agent, Client, OncewardError, OncewardPlugin, RunFailed
 from onceward.client import lineage, sending
 from onceward.runtime.worker import serving
 from onceward.testing import Scenario, ScriptedModel, call
 from tests.models.wire import error, in_turn
-from tests.support import eventually, handle, outcomes, signal
+from tests.support import eventually, handle, history, outcomes, signal
 from tests.test_rewinds import Shop, finished, obey, refund, said
 
 
@@ -153,6 +154,19 @@ def test_a_workflow_retry_goes_on_with_the_turn_and_the_queue(onceward):
     shop.release.set()
     assert onceward.wait(second.answer()).answer == "Second."
     assert shop.paid == ["A"] and said(run) == ["A", "And?"] and outcomes(run) == ["ok"]
+
+
+def test_a_retry_that_is_reset_to_its_first_task_replays(onceward):
+    run = served(onceward, Shop(), in_turn(error(401, "no"), "Hello.", "Hello again."))
+    start_raw(run, retry_policy=RetryPolicy(timedelta(milliseconds=50)))
+    finished(run)
+    run.reset()
+    assert finished(run).answer == "Hello again."
+    onceward.wait(replay(history(run)))
+
+
+async def replay(saved):
+    await Replayer(workflows=[], plugins=[OncewardPlugin()]).replay_workflow(saved)
 
 
 def test_a_workflow_retry_remembers_that_a_chat_was_ended(onceward):

@@ -51,7 +51,7 @@ class Conversation:
         self.result: wire.Result | None = None
         self.retrying: str | None = None
         self.has_asked = False  # An execution does some work before it continues as new.
-        self.has_replied = False
+        self.has_begun = self.has_replied = False
         self.closed = False
         self._background = Background()
         self._soon: Callable[..., Any] = asyncio.get_running_loop().call_soon
@@ -73,8 +73,11 @@ class Conversation:
         return str(workflow.random_seed())
 
     def _on_new_seed(self, seed: int) -> None:
-        self.rewinds.notice()
-        self._soon(self._after_reset, seed)  # This callback runs outside the event loop.
+        # In the first task, the SDK may create this object before the seed changes or after, and
+        # a patch marker makes a replay differ in that. A signal always comes before.
+        if self.has_begun:
+            self.rewinds.notice()
+            self._soon(self._after_reset, seed)  # This callback runs outside the event loop.
 
     def _after_reset(self, seed: int) -> None:
         self.format1.rewound(f"reset-{seed}")
@@ -84,7 +87,7 @@ class Conversation:
 
     async def next_turn(self) -> bool:
         """Take the next message, waiting for one in a chat. False when the run should close."""
-        state = self.state
+        state, self.has_begun = self.state, True
         if state.gap:
             await self.rewinds.close_gap()
             self.transcript = Transcript(state.transcript)

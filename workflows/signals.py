@@ -13,7 +13,7 @@ from onceward.workflows.inputs import decoded
 
 def receive(conversation: Conversation, signal: str, raw: Sequence[Any]) -> ToParent | None:
     """Gives back a sub-agent's request, which takes time to serve."""
-    state = conversation.state
+    state, conversation.has_begun = conversation.state, True
     try:
         match signal, decoded(raw, is_signal=True):
             case "approve", values:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from temporalio.client import Client as TemporalClient
 
-from onceward import Client
+from onceward import Client, OncewardError
 from onceward.client.inbox import RUNNING
 from onceward.runtime.devserver import DevServer
 from onceward.testing import ScriptedModel
@@ -83,7 +83,10 @@ class Chaos:
         elif error := playing.exception():
             self.broken.append(f"{run_id} raised {error!r}, after {story.log}")
         else:
-            self.ended.append((story, await patiently(lambda: collect(self.client, run_id))))
+            try:
+                self.ended.append((story, await patiently(lambda: collect(self.client, run_id))))
+            except OncewardError as error:
+                self.broken.append(f"{run_id} cannot be read: {error}, after {story.log}")
 
     async def await_subagents(self):
         deadline = time.monotonic() + ORPHAN_PATIENCE
