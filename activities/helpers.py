@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import time
 from typing import Any
 
 from temporalio import activity
@@ -72,12 +73,13 @@ class HelperActivities:
             task_queue=task_queue,
             id_conflict_policy=WorkflowIDConflictPolicy.USE_EXISTING,
         )
-        return await activity.client().execute_update_with_start_workflow(
+        slots = await activity.client().execute_update_with_start_workflow(
             "book",
             args=[reservation["calls"], reservation["per_minute"]],
             start_workflow_operation=limiter,
             id=reservation["id"],
         )
+        return [slot if slot > time.time() else 0 for slot in slots]  # A run's clock can lag.
 
     @activity.defn(name=names.STORE)
     async def store(self, request: Any) -> Any:

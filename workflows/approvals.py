@@ -89,7 +89,10 @@ class Approvals:
                 await self._waits.until(wait, lambda: bool(answers) or is_moot(), summary)
                 if not answers:
                     return self._close(wait, {"id": wait.id, "verdict": "withdrawn"}), plan, None
-                if workflow.time() > wait.deadline and not await _was_in_time(answers[0], wait):
+                is_late = workflow.time() > wait.deadline and self._format1.confirms(
+                    f"late-{wait.id}"
+                )
+                if is_late and not await _was_in_time(answers[0], wait):
                     raise TimeoutError
                 judged = await self._judge(origin, answers[0], plan)
                 answer = answers.pop(0)

@@ -43,14 +43,14 @@ class Conversation:
         self.format1 = self.rewinds.format1
         self.waits = Waits(self.state, self.format1)
         self.approvals = Approvals(self.state, self.waits, self.format1)
-        self.throttle = Throttle()
+        self.throttle = Throttle(self.format1.confirms)
         self.parent = Parent(self.state)
         self.children = Children()
         self.claims: dict[str, list[str]] = defaultdict(list)  # Workers, by activity.
         self.slots = asyncio.Semaphore(MAX_PARALLEL)
         self.result: wire.Result | None = None
         self.retrying: str | None = None
-        self.has_asked = False  # An execution does some work before it continues as new.
+        self._checks = 0  # An execution does some work before it continues as new.
         self.has_begun = self.has_replied = False
         self.closed = False
         self._background = Background()
@@ -186,11 +186,16 @@ class Conversation:
 
     def continue_if_due(self) -> None:
         info = workflow.info()
-        is_due = info.is_continue_as_new_suggested() and self.has_asked
+        is_due, self._checks = (
+            info.is_continue_as_new_suggested() and self._checks,
+            self._checks + 1,
+        )
         # Continuing as new ends a cron schedule, so a firing puts it off while it can.
-        if is_due and (self.format1.applies() or not info.cron_schedule or self.is_nearly_full()):
+        is_due = is_due and (
+            self.format1.applies() or not info.cron_schedule or self.is_nearly_full()
+        )
+        if is_due and self.format1.confirms(f"continue-{self._checks}"):
             workflow.continue_as_new({"resume": self.state.leaving(info.run_id)})
-        self.has_asked = True
 
     def status(self) -> wire.Status:
         state, pending = self.state, self.waits.pending()

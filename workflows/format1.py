@@ -49,6 +49,14 @@ class Format1:
             self._leave()
         return self._active
 
+    def confirms(self, decision: str) -> bool:
+        """For a branch that is taken because time has passed, or the history has grown.
+
+        A query to a dead worker can make the next one run ahead with the last task's clock and
+        sizes. A marker lets a replay go the way that the run went. Format 1 left none.
+        """
+        return self.applies() or workflow.patched(decision)
+
     def _leave(self) -> None:
         self._active = False
         self._state.leave_format_1()

@@ -1,6 +1,7 @@
 """A run's side of the per-user rate limit: book a slot, then sleep until it."""
 
 import asyncio
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
 from temporalio import workflow
@@ -16,7 +17,8 @@ MAX_BOOKINGS = 2
 
 
 class Throttle:
-    def __init__(self) -> None:
+    def __init__(self, confirms: Callable[[str], bool]) -> None:
+        self._confirms = confirms
         self._booking: asyncio.Task[list[float]] | None = None
         self._joined = 0
         self._sleeping: list[float] = []
@@ -45,7 +47,7 @@ class Throttle:
             finally:
                 self._sleeping.remove(slot)
             # After an outage many timers fire together, so a missed slot is booked again.
-            if workflow.time() < slot + rate.MARGIN:
+            if workflow.time() < slot + rate.MARGIN or not self._confirms(f"rebook-{slot:.0f}"):
                 break
         return None
 
