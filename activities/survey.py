@@ -28,7 +28,7 @@ async def survey(
     found = [_entry(record) for record in branches.writes()]
     kept, messages, space = fitted(found), [], sizes.INBOX
     for sent in (sent_there := branches.messages()):
-        if (space := space - size_of(sent.text) - 250) >= 0:
+        if (space := space - size_of(sent.text) - sizes.PER_QUEUED) >= 0:
             messages.append(sent)
     return Survey(
         current,

@@ -98,10 +98,11 @@ def _without_heirs(calls: list[ToolEntry], abandoned: list[ToolEntry]) -> list[T
     left = []
     for call in abandoned:
         heir, own = by_key.get(call["key"] or ""), by_place.get((call["run"], call["call"]))
-        if heir and heir["attempts"] and heir["effect"] == "once" and "lookups" not in heir:
-            heir = None if "recorded" not in heir else heir  # It really ran a second time.
-        if not heir and own and own["outcome"] == call["outcome"] and _is_same(own, call):
-            heir = None if own["key"] else own  # Its sub-agent outlived the reset.
+        if heir and _ran_again(heir):
+            heir = None
+        is_own = own and not own["key"] and own["outcome"] == call["outcome"]
+        if not heir and own and is_own and _is_same(own, call):
+            heir = own  # Its sub-agent outlived the reset.
         if heir:
             decisions = {item["id"]: item for item in heir["decisions"] + call["decisions"]}
             heir["decisions"] = list(decisions.values())
@@ -109,6 +110,12 @@ def _without_heirs(calls: list[ToolEntry], abandoned: list[ToolEntry]) -> list[T
         else:
             left.append(call)
     return left
+
+
+def _ran_again(call: ToolEntry) -> bool:
+    """Whether it is a second effect under its key, rather than a finding of the first."""
+    is_finding = "lookups" in call or "recorded" in call
+    return call["effect"] == "once" and call["attempts"] > 0 and not is_finding
 
 
 def _gap(workflow_id: str) -> AuditEntry:

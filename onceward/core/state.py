@@ -108,7 +108,7 @@ class State:
     def enqueue(self, message: Sent, limit: int = sizes.INBOX) -> None:
         if message.id and self.receipt(message.id) is not None:
             return
-        queued = sum(size_of(waiting.text) + 250 for waiting in self.inbox)
+        queued = sum(size_of(waiting.text) + sizes.PER_QUEUED for waiting in self.inbox)
         if queued + size_of(message.text) > limit:
             raise UsageError(f"over {sizes.INBOX:,} bytes of messages are waiting; send it later")
         self.inbox.append(Queued(message.text, message.id, self.turns + (self.turn is None)))
@@ -273,10 +273,8 @@ class State:
             earlier.gap.is_retry &= self.gap.is_retry
         elif not self.gap.is_retry:
             earlier.turn = None
-            for queued in earlier.inbox[kept:]:
-                queued.reopens = (
-                    not self.must_survey
-                )  # After a reset, it may have been here before.
+            for queued in earlier.inbox[kept:]:  # After a reset, it may have been here before.
+                queued.reopens = not self.must_survey
             for queued in earlier.inbox:  # "Try again" overlaps the message that failed.
                 queued.since_turn = min(queued.since_turn, unanswered)
         return earlier
